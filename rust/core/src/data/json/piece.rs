@@ -1,0 +1,164 @@
+//! Parses a run of whole records.
+
+use serde::de::IgnoredAny;
+
+use super::{JsonLayout, fast, skip_space};
+use crate::data::{Builder, OnError, Skipped};
+use crate::records::{self, TrainingExample};
+use crate::{Error, Result};
+
+/// A bad record. Its line and record numbers count from 0 at the start of the piece.
+pub(super) struct Fault {
+    pub line: usize,
+    pub record: usize,
+    pub cause: String,
+    /// Whether what follows is lost too, so that skipping is no remedy.
+    pub is_fatal: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Piece {
+    /// The text is the first `len` bytes.
+    pub buffer: Vec<u8>,
+    pub len: usize,
+    pub layout: JsonLayout,
+    pub is_first: bool,
+    pub is_last: bool,
+    pub rows: Builder,
+    pub faults: Vec<Fault>,
+    /// Faults past those that anyone will be shown.
+    pub unlisted_faults: usize,
+    pub records: usize,
+    pub line_breaks: usize,
+}
+
+fn line_breaks(text: &[u8]) -> usize {
+    memchr::memchr_iter(b'\n', text).count()
+}
+
+/// Where the broken record at the start of `text` ends: before the next line that cannot continue it.
+fn end_of_broken_record(text: &[u8]) -> usize {
+    let continues = |at: usize| {
+        text[0] == b'{' && text.get(at).is_some_and(|byte| b" \t\r\n\"}]".contains(byte)) && {
+            // Records may all be indented, but no line of one starts with a brace and ends with one.
+            let line =
+                text[at..].split(|&byte| byte == b'\n').next().unwrap_or_default().trim_ascii();
+            !(line.starts_with(b"{") && line.ends_with(b"}"))
+        }
+    };
+    memchr::memchr_iter(b'\n', text)
+        .map(|at| at + 1)
+        .find(|&at| !continues(at))
+        .unwrap_or(text.len())
+}
+
+impl Piece {
+    pub fn parse(&mut self, on_error: OnError) -> Result<()> {
+        let buffer = std::mem::take(&mut self.buffer);
+        (self.records, self.unlisted_faults, self.line_breaks) =
+            (0, 0, line_breaks(&buffer[..self.len]));
+        self.faults.clear();
+        let mut parser = Parser {
+            text: &buffer[..self.len],
+            piece: self,
+            on_error,
+            spare: TrainingExample::new(Vec::new(), 0.0),
+        };
+        let outcome =
+            if parser.piece.layout == JsonLayout::Array { parser.array() } else { parser.lines() };
+        self.buffer = buffer;
+        outcome
+    }
+}
+
+struct Parser<'a> {
+    text: &'a [u8],
+    piece: &'a mut Piece,
+    on_error: OnError,
+    spare: TrainingExample,
+}
+
+impl Parser<'_> {
+    fn lines(&mut self) -> Result<()> {
+        let mut at = skip_space(self.text, 0);
+        while at < self.text.len() {
+            let Some(end) = self.record(at)? else { break };
+            at = skip_space(self.text, end);
+        }
+        Ok(())
+    }
+
+    /// The first piece starts at the opening bracket, and the others just after a record.
+    fn array(&mut self) -> Result<()> {
+        let (text, mut at) = (self.text, skip_space(self.text, 0));
+        let mut separator = b',';
+        if self.piece.is_first {
+            let inside = skip_space(text, at + 1);
+            if text.get(inside) == Some(&b']') { at = inside } else { separator = b'[' }
+        }
+        while text.get(at) == Some(&separator) {
+            let Some(end) = self.record(skip_space(text, at + 1))? else { return Ok(()) };
+            (at, separator) = (skip_space(text, end), b',');
+        }
+        let cause = match text.get(at) {
+            None if !self.piece.is_last => return Ok(()),
+            None => "the file ends before the array's closing `]`; it may be truncated",
+            Some(b']') if skip_space(text, at + 1) == text.len() => return Ok(()),
+            Some(b']') => "there is more text after the array's closing `]`",
+            Some(_) => "expected `,` or `]`",
+        };
+        self.note(at, 0, cause.into(), true);
+        Ok(())
+    }
+
+    /// Reads the record at `start`. Returns where it ends, or none if parsing must stop.
+    fn record(&mut self, start: usize) -> Result<Option<usize>> {
+        let rest = &self.text[start..];
+        let parsed = fast::parse_example(rest, &mut self.spare)
+            .map_or_else(|| records::parse_example(rest), Ok);
+        let len = match parsed {
+            Ok((example, len)) => {
+                let pushed = self.piece.rows.push(&example);
+                self.spare = example;
+                match pushed {
+                    Ok(()) => Some(len),
+                    Err(Error::Value(cause)) => self.note(start, 0, cause, false).then_some(len),
+                    Err(other) => return Err(other),
+                }
+            }
+            Err(fault) if self.piece.layout == JsonLayout::Array => {
+                // Only a record that is sound JSON has an end that can be trusted.
+                let mut values =
+                    serde_json::Deserializer::from_slice(rest).into_iter::<IgnoredAny>();
+                let is_sound = matches!(values.next(), Some(Ok(_)));
+                self.note(start, fault.line - 1, fault.cause, !is_sound)
+                    .then_some(values.byte_offset())
+            }
+            Err(fault) => {
+                // Read alone, a line that was cut short is not blamed on the next.
+                let len = end_of_broken_record(rest);
+                let fault =
+                    records::parse_example(rest[..len].trim_ascii_end()).err().unwrap_or(fault);
+                let is_truncated = self.piece.is_last
+                    && len == rest.len()
+                    && !rest.ends_with(b"\n")
+                    && fault.cause.contains("EOF while");
+                let hint = if is_truncated { "; the file may be truncated" } else { "" };
+                self.note(start, fault.line - 1, fault.cause + hint, is_truncated).then_some(len)
+            }
+        };
+        self.piece.records += 1;
+        Ok(len.map(|len| start + len))
+    }
+
+    /// Notes a fault some lines below `start`, and returns whether to go on.
+    fn note(&mut self, start: usize, lines_below: usize, cause: String, is_fatal: bool) -> bool {
+        if is_fatal || self.piece.faults.len() < Skipped::MAX_REASONS {
+            let line = line_breaks(&self.text[..start]) + lines_below;
+            self.piece.faults.push(Fault { line, record: self.piece.records, cause, is_fatal });
+        } else {
+            self.piece.unlisted_faults += 1;
+        }
+        !is_fatal && self.on_error == OnError::Skip
+    }
+}

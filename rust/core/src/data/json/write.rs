@@ -1,0 +1,68 @@
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::JsonLayout;
+use crate::data::ExampleSet;
+use crate::error::ensure;
+use crate::records::Record;
+use crate::runtime::parallel;
+use crate::storage::Replacement;
+use crate::{Error, Poll, Result};
+
+const PIECE_VALUES: usize = 48 << 10;
+
+#[derive(Default)]
+struct Piece {
+    rows: Range<usize>,
+    bytes: Vec<u8>,
+}
+
+/// Replaces `path` with the set, each example as serde_json writes it.
+pub fn write_json(
+    set: &ExampleSet,
+    path: &Path,
+    layout: JsonLayout,
+    gzip: bool,
+    poll: Poll,
+) -> Result<()> {
+    ensure!(!set.is_empty(), "there are no examples to write");
+    let mut replacement = Replacement::new(path)?;
+    let size = (PIECE_VALUES / (set.width() + 16)).max(1);
+    let mut starts = (0..set.len()).step_by(size);
+    let load = |piece: &mut Piece| {
+        Ok(starts.next().map(|start| piece.rows = start..set.len().min(start + size)).is_some())
+    };
+    let format = |Piece { rows, bytes }: &mut Piece| {
+        bytes.clear();
+        for row in rows.clone() {
+            let example = set.get(row);
+            // A borrowed array may have changed, and serde_json would write its NaN as null.
+            example.validate().map_err(|error| error.within(format!("row {row}")))?;
+            if layout == JsonLayout::Array {
+                bytes.push(if row == 0 { b'[' } else { b',' });
+            }
+            serde_json::to_writer(&mut *bytes, &example).expect("plain data serializes");
+            match layout {
+                JsonLayout::Lines => bytes.push(b'\n'),
+                JsonLayout::Array => bytes.extend((row + 1 == set.len()).then_some(b']')),
+            }
+        }
+        if gzip {
+            // Members packed apart make one valid gzip file, as with pigz or bgzip.
+            let mut encoder = GzEncoder::new(Vec::new(), Compression::new(3));
+            *bytes = encoder
+                .write_all(bytes)
+                .and_then(|()| encoder.finish())
+                .map_err(Error::io(path))?;
+        }
+        Ok(())
+    };
+    parallel::pipeline(poll, load, format, |piece| {
+        replacement.append(&piece.bytes).map_err(Error::io(path))
+    })?;
+    replacement.commit()
+}

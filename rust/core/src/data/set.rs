@@ -1,0 +1,292 @@
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
+
+use super::columns::check_same_width;
+use super::{Annotations, Columns, OnError, Scalars, Skipped};
+use crate::error::{choice, ensure, invalid};
+use crate::records::{DEFAULT_ATTENTION, TrainingExample};
+use crate::runtime::{memory, parallel};
+use crate::{Poll, Result};
+
+/// About how many values one task of a scan or a copy takes.
+const TASK_VALUES: usize = 8192;
+/// How many tasks of a scan run between two polls.
+const TASKS_PER_POLL: usize = 512;
+
+choice! {
+    /// One of an example's three vectors.
+    VectorField for "the vector field" {
+        Embedding = "embedding",
+        Activations = "activations",
+        Attention = "attention",
+    }
+}
+
+/// Valid examples with embeddings of one width. Clones and selections share their storage.
+#[derive(Clone)]
+pub struct ExampleSet {
+    columns: Arc<Columns>,
+    /// Which stored rows the set holds, if not all in order.
+    selection: Option<Arc<Vec<usize>>>,
+    width: usize,
+}
+
+impl ExampleSet {
+    pub(super) fn whole(columns: Columns, width: usize) -> Self {
+        Self { columns: Arc::new(columns), selection: None, width }
+    }
+
+    /// A set with no rows.
+    pub fn empty(width: usize) -> Self {
+        Self::whole(Columns::default(), width)
+    }
+
+    /// Checks every row of `columns`, without copying any. Messages count rows from 0.
+    pub fn from_columns(
+        columns: Columns,
+        on_error: OnError,
+        poll: Poll,
+    ) -> Result<(Self, Skipped)> {
+        let rows = columns.rows();
+        let vectors = [&columns.embedding, &columns.activations, &columns.attention];
+        ensure!(vectors.iter().all(|column| column.rows() == rows), "the columns differ in length");
+        ensure!(rows > 0, "there are no examples");
+        let width = (0..rows).find_map(|row| columns.check_row(row, None).ok());
+        let set = Self::whole(columns, width.unwrap_or(1));
+        let check = |row| {
+            set.columns.check_row(row, width).map_err(|error| error.within(format!("row {row}")))
+        };
+        let (mut skipped, mut bad) = (Skipped::default(), Vec::new());
+        let find_bad = |rows: std::ops::Range<usize>| {
+            rows.filter(|&row| check(row).is_err()).collect::<Vec<_>>()
+        };
+        set.scan(poll, find_bad, |found| {
+            let mut errors = found.iter().filter_map(|&row| check(row).err());
+            errors.try_for_each(|error| skipped.handle(on_error, error))?;
+            bad.extend(found);
+            Ok(())
+        })?;
+        ensure!(bad.len() < rows, "no example is valid; {}", skipped.reasons[0]);
+        let kept = || set.view((0..rows).filter(|row| bad.binary_search(row).is_err()).collect());
+        Ok((if bad.is_empty() { set } else { kept() }, skipped))
+    }
+
+    /// The sets one after another, with no vector copied.
+    pub fn concat(sets: &[Self]) -> Result<Self> {
+        let first = sets.first().ok_or_else(|| invalid!("there are no examples"))?;
+        if sets.len() == 1 {
+            return Ok(first.clone());
+        }
+        let mut columns = Columns::default();
+        let mut selection = sets.iter().any(|set| set.selection.is_some()).then(Vec::new);
+        for set in sets {
+            check_same_width(set.width, first.width)?;
+            if let Some(selection) = &mut selection {
+                selection.extend((0..set.len()).map(|row| columns.rows() + set.stored(row)));
+            }
+            columns.append(&set.columns)?;
+        }
+        Ok(Self { selection: selection.map(Arc::new), ..Self::whole(columns, first.width) })
+    }
+
+    /// These rows, which must exist, in this order.
+    pub fn view(&self, mut rows: Vec<usize>) -> Self {
+        rows.iter_mut().for_each(|row| *row = self.stored(*row));
+        Self { selection: Some(Arc::new(rows)), ..self.clone() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.selection.as_ref().map_or(self.columns.rows(), |rows| rows.len())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The number of values in each embedding.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Where `row` lies in the [`annotations`](Self::annotations).
+    #[inline]
+    pub fn stored(&self, row: usize) -> usize {
+        self.selection.as_ref().map_or(row, |rows| rows[row])
+    }
+
+    pub fn annotations(&self) -> &Annotations {
+        &self.columns.annotations
+    }
+
+    #[inline]
+    pub fn scalars(&self, row: usize) -> &Scalars {
+        &self.annotations().scalars[self.stored(row)]
+    }
+
+    pub fn route(&self, row: usize) -> Option<&str> {
+        self.annotations().routes.get(self.scalars(row).route)
+    }
+
+    /// The row's own vector, if it has one.
+    #[inline]
+    pub fn own_vector(&self, field: VectorField, row: usize) -> Option<&[f32]> {
+        let column = match field {
+            VectorField::Embedding => &self.columns.embedding,
+            VectorField::Activations => &self.columns.activations,
+            VectorField::Attention => &self.columns.attention,
+        };
+        column.get(self.stored(row))
+    }
+
+    /// The row's vector, with the original's fallbacks.
+    #[inline]
+    pub fn vector(&self, field: VectorField, row: usize) -> &[f32] {
+        self.own_vector(field, row).unwrap_or_else(|| match field {
+            VectorField::Attention => &DEFAULT_ATTENTION,
+            _ => self.own_vector(VectorField::Embedding, row).expect("every row has an embedding"),
+        })
+    }
+
+    /// The embeddings and the stride between them, if they lie in memory as one matrix.
+    pub fn embedding_matrix(&self) -> Option<(&[f32], usize)> {
+        self.columns.embedding.as_matrix().filter(|_| self.selection.is_none())
+    }
+
+    pub fn get(&self, row: usize) -> TrainingExample {
+        let (scalars, annotations) = (self.scalars(row), self.annotations());
+        TrainingExample {
+            embedding: self.vector(VectorField::Embedding, row).into(),
+            activations: self.own_vector(VectorField::Activations, row).map(Vec::from),
+            attention: self.own_vector(VectorField::Attention, row).map(Vec::from),
+            quality: scalars.quality,
+            reward: scalars.own_reward(),
+            route: self.route(row).map(String::from),
+            context: annotations.context.get(self.stored(row)).map(String::from).collect(),
+            weight: scalars.weight,
+            tags: annotations.tags.get(self.stored(row)).map(String::from).collect(),
+        }
+    }
+
+    /// The one length of `field` on these rows, or an error if they differ.
+    pub fn common_width(
+        &self,
+        field: VectorField,
+        mut rows: impl Iterator<Item = usize>,
+    ) -> Result<usize> {
+        if field == VectorField::Embedding {
+            return Ok(self.width);
+        }
+        let Some(first) = rows.next() else {
+            return Ok(if self.is_empty() { 0 } else { self.vector(field, 0).len() });
+        };
+        let len = |row| self.vector(field, row).len();
+        match rows.find(|&row| len(row) != len(first)) {
+            Some(row) => Err(invalid!(
+                "{} differs in length: row {first} has {} values and row {row} has {}",
+                field.name(),
+                len(first),
+                len(row)
+            )),
+            None => Ok(len(first)),
+        }
+    }
+
+    /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector
+    /// leaves the rest of its row as it was.
+    #[inline]
+    pub fn copy_rows(
+        &self,
+        field: VectorField,
+        rows: &[usize],
+        from: usize,
+        width: usize,
+        out: &mut [f32],
+    ) {
+        const FLOATS_PER_LINE: usize = memory::CACHE_LINE / size_of::<f32>();
+        // The hardware follows a row once it has begun, but cannot guess where the next one starts.
+        let ahead = (1024 / width.max(1)).clamp(2, 16);
+        for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(width.max(1))).enumerate() {
+            if let Some(&later) = rows.get(at + ahead) {
+                let start = self.vector(field, later).as_ptr().wrapping_add(from);
+                for offset in (0..width.min(8 * FLOATS_PER_LINE)).step_by(FLOATS_PER_LINE) {
+                    memory::prefetch(start.wrapping_add(offset));
+                }
+            }
+            let vector = &self.vector(field, row)[from..];
+            let len = vector.len().min(width);
+            out[..len].copy_from_slice(&vector[..len]);
+        }
+    }
+
+    /// How many rows of this width make one task.
+    pub(super) fn rows_per_task(width: usize) -> usize {
+        (TASK_VALUES / (width + 8)).max(1)
+    }
+
+    /// The rows' vectors as a matrix, padded with zeros to `width`.
+    pub fn gather(&self, field: VectorField, rows: &[usize], width: usize) -> Result<Vec<f32>> {
+        let mut matrix = memory::zeroed(rows.len().saturating_mul(width))?;
+        let task = Self::rows_per_task(width) * 8;
+        parallel::for_each_chunk(&mut matrix, task * width, |index, out| {
+            self.copy_rows(field, &rows[index * task..], 0, width, out);
+        });
+        Ok(matrix)
+    }
+
+    /// Runs `work` on fixed runs of rows in parallel, and hands its results to `collect` in order.
+    pub(crate) fn scan<T: Send>(
+        &self,
+        poll: Poll,
+        work: impl Fn(std::ops::Range<usize>) -> T + Sync,
+        mut collect: impl FnMut(T) -> Result<()>,
+    ) -> Result<()> {
+        let task = Self::rows_per_task(self.width).max(64);
+        for first in (0..self.len()).step_by(task * TASKS_PER_POLL) {
+            poll()?;
+            let tasks = (self.len() - first).div_ceil(task).min(TASKS_PER_POLL);
+            let mut results: Vec<_> = (0..tasks).map(|_| None).collect();
+            parallel::for_each_mut(&mut results, |index, result| {
+                let start = first + index * task;
+                *result = Some(work(start..self.len().min(start + task)));
+            });
+            results.into_iter().flatten().try_for_each(&mut collect)?;
+        }
+        Ok(())
+    }
+
+    /// A hash of every field of every row, however they are stored. Saved positions and checkpoints
+    /// hold it, so it must never change.
+    pub fn fingerprint(&self, poll: Poll) -> Result<String> {
+        let annotations = self.annotations();
+        let hash_row = |row: usize| {
+            let scalars = self.scalars(row);
+            let small =
+                [scalars.quality, scalars.own_reward().unwrap_or(f32::INFINITY), scalars.weight];
+            let mut hash = xxh3_64(bytemuck::bytes_of(&small));
+            let mut mix = |part: Option<&[u8]>| {
+                hash = part.map_or(!hash, |bytes| xxh3_64_with_seed(bytes, hash))
+            };
+            for field in [VectorField::Embedding, VectorField::Activations, VectorField::Attention]
+            {
+                mix(self.own_vector(field, row).map(bytemuck::cast_slice));
+            }
+            mix(self.route(row).map(str::as_bytes));
+            for labels in [&annotations.context, &annotations.tags] {
+                labels.get(self.stored(row)).for_each(|label| mix(Some(label.as_bytes())));
+                mix(None);
+            }
+            hash
+        };
+        let mut hasher = Xxh3::new();
+        self.scan(
+            poll,
+            |rows| rows.map(hash_row).collect::<Vec<_>>(),
+            |hashes| {
+                hasher.update(bytemuck::cast_slice(&hashes));
+                Ok(())
+            },
+        )?;
+        Ok(format!("{} rows, {:016x}", self.len(), hasher.digest()))
+    }
+}

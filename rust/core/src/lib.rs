@@ -1,0 +1,15 @@
+//! The ferrostep engine: AdamW, example batching and small linear models on a CPU.
+//!
+//! Data flows one way: file → [`data::ExampleSet`] → [`data::Sampler`] → a model's gradient →
+//! [`adamw`] → checkpoint.
+
+pub mod adamw;
+pub mod data;
+mod error;
+pub mod models;
+pub mod records;
+pub mod runtime;
+pub mod storage;
+pub mod train;
+
+pub use error::{Error, Poll, Result};

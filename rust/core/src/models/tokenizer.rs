@@ -1,0 +1,244 @@
+use faer::{Accum, MatRef};
+
+use super::matrix::{self, multiply, view, view_mut};
+use super::workspace::Slice;
+use super::{Loss, MAX_WEIGHTS, Matrix, Pass, Survey, Task, Trainable, Workspace};
+use crate::data::random::{Purpose, Random};
+use crate::data::{ExampleSet, VectorField};
+use crate::error::ensure;
+use crate::records::MAX_WIDTH;
+use crate::runtime::memory::Aligned;
+use crate::runtime::simd;
+use crate::{Poll, Result};
+
+/// A linear autoencoder with no bias. Its loss is the mean of (x·encoder·decoder − x)².
+#[derive(Clone)]
+pub struct Tokenizer {
+    seed: u64,
+    embed_dim: usize,
+    /// Row `i` holds row `i` of the encoder, then column `i` of the decoder: all that a thread needs
+    /// for its slice of the input lies together.
+    weights: Aligned<f32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ReconstructionMetrics {
+    pub mse: f64,
+    pub mae: f64,
+    pub snr_db: f64,
+    pub rmse: f64,
+}
+
+impl Tokenizer {
+    pub fn new(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
+        let mut model = Self::zeroed(input_dim, embed_dim, seed)?;
+        let mut random = Random::new(seed, Purpose::Weights, 0);
+        let scale = (2.0 / (input_dim + embed_dim) as f64).sqrt();
+        model.weights.fill_with(|| (random.normal() * scale) as f32);
+        Ok(model)
+    }
+
+    fn zeroed(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
+        for (name, size) in [("input_dim", input_dim), ("embed_dim", embed_dim)] {
+            ensure!(
+                (1..=MAX_WIDTH).contains(&size),
+                "{name} must be from 1 to {MAX_WIDTH}, got {size}"
+            );
+        }
+        let count = input_dim.saturating_mul(2 * embed_dim);
+        ensure!(
+            count <= MAX_WEIGHTS,
+            "input_dim and embed_dim make {count} weights, over the limit of {MAX_WEIGHTS}"
+        );
+        Ok(Self { seed, embed_dim, weights: Aligned::zeroed(count)? })
+    }
+
+    /// From an `input_dim × embed_dim` encoder and an `embed_dim × input_dim` decoder.
+    pub fn from_weights(encoder: Matrix, decoder: Matrix, seed: u64) -> Result<Self> {
+        let (input_dim, embed_dim) = (encoder.rows(), encoder.width);
+        let (rows, width) = (decoder.rows(), decoder.width);
+        ensure!(
+            (rows, width) == (embed_dim, input_dim),
+            "an encoder of shape ({input_dim}, {embed_dim}) does not fit a decoder of shape ({rows}, {width})"
+        );
+        crate::records::check_finite("encoder", encoder.values)?;
+        crate::records::check_finite("decoder", decoder.values)?;
+        let mut model = Self::zeroed(input_dim, embed_dim, seed)?;
+        let (mut left, mut right) =
+            view_mut(&mut model.weights, 2 * embed_dim).split_at_col_mut(embed_dim);
+        left.copy_from(encoder.view());
+        right.copy_from(decoder.view().transpose());
+        Ok(model)
+    }
+
+    /// The encoder, and the decoder transposed.
+    fn halves(&self) -> (MatRef<'_, f32>, MatRef<'_, f32>) {
+        view(&self.weights, 2 * self.embed_dim).split_at_col(self.embed_dim)
+    }
+
+    /// Row-major, `input_dim × embed_dim`.
+    pub fn encoder(&self) -> Vec<f32> {
+        row_major(self.halves().0)
+    }
+
+    /// Row-major, `embed_dim × input_dim`.
+    pub fn decoder(&self) -> Vec<f32> {
+        row_major(self.halves().1.transpose())
+    }
+
+    pub fn encode(&self, input: Matrix) -> Result<Vec<f32>> {
+        transform(input, self.halves().0)
+    }
+
+    pub fn decode(&self, codes: Matrix) -> Result<Vec<f32>> {
+        transform(codes, self.halves().1.transpose())
+    }
+
+    pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<ReconstructionMetrics> {
+        let ((encoder, decoder), (width, embed_dim)) = (self.halves(), self.shape());
+        let sums = matrix::measure_rows(set, (self.features(), width), poll, |_, input| {
+            let mut codes = vec![0.0; input.rows() * embed_dim];
+            multiply(view_mut(&mut codes, embed_dim), Accum::Replace, input.view(), encoder, 1.0);
+            let mut errors = input.values.to_vec();
+            multiply(
+                view_mut(&mut errors, width),
+                Accum::Add,
+                view(&codes, embed_dim),
+                decoder.transpose(),
+                -1.0,
+            );
+            [
+                simd::sum_by(&errors, |x| x * x),
+                simd::sum_by(&errors, f32::abs),
+                simd::sum_by(input.values, |x| x * x),
+            ]
+            .map(f64::from)
+        })?;
+        let [mse, mae, power] = sums.map(|sum| sum / (set.len() * width) as f64);
+        let snr_db = if mse > 0.0 { 10.0 * (power / mse).log10() } else { f64::INFINITY };
+        Ok(ReconstructionMetrics { mse, mae, snr_db, rmse: mse.sqrt() })
+    }
+}
+
+fn row_major(matrix: MatRef<f32>) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.nrows() * matrix.ncols()];
+    view_mut(&mut values, matrix.ncols()).copy_from(matrix);
+    values
+}
+
+fn transform(input: Matrix, weights: MatRef<f32>) -> Result<Vec<f32>> {
+    matrix::map_rows(input, weights.shape(), |input, output| {
+        multiply(view_mut(output, weights.ncols()), Accum::Replace, input.view(), weights, 1.0);
+    })
+}
+
+impl Trainable for Tokenizer {
+    fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    fn features(&self) -> VectorField {
+        VectorField::Embedding
+    }
+
+    fn routes(&self) -> &[String] {
+        &[]
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        (self.weights.len() / (2 * self.embed_dim), self.embed_dim)
+    }
+
+    fn weights(&self) -> &[f32] {
+        &self.weights
+    }
+
+    fn weights_mut(&mut self) -> &mut [f32] {
+        &mut self.weights
+    }
+
+    fn adapt(&mut self, survey: &Survey) -> Result<()> {
+        matrix::check_width(self.features(), survey.width.unwrap_or(0), self.shape().0)
+    }
+
+    fn mean_weight(&self, _: &Survey, _: bool) -> f64 {
+        1.0
+    }
+
+    fn baseline_loss(&self, survey: &Survey) -> f64 {
+        survey.energy / (survey.totals(false).rows * self.shape().0) as f64
+    }
+
+    fn averages_batches(&self) -> bool {
+        true
+    }
+
+    fn accumulate(
+        &self,
+        task: &Task,
+        rows: &[usize],
+        work: &mut Workspace,
+        mut pass: Option<Pass>,
+    ) -> Loss {
+        let ((encoder, decoder), (width, embed_dim), count) =
+            (self.halves(), self.shape(), rows.len());
+        // The residual is x − x·E·D, so the gradient's sign is minus.
+        let (mode, scale) = pass
+            .as_ref()
+            .map_or((Accum::Replace, 0.0), |pass| (pass.mode(), -2.0 * pass.scale / width as f32));
+        work.project(&task.set, self.features(), rows, encoder);
+        work.combine(count, |_, _| Loss::default());
+        let gradient = pass.as_mut().map(|pass| &mut *pass.gradient);
+        work.for_each_slice(count, gradient, 2 * embed_dim, |slice, codes, gradient| {
+            let Slice { columns, input, residual, partial, loss } = slice;
+            let (residual, decoder) = (
+                &mut residual[..count * columns.len()],
+                decoder.subrows(columns.start, columns.len()),
+            );
+            residual.copy_from_slice(&input[..residual.len()]);
+            multiply(
+                view_mut(residual, columns.len()),
+                Accum::Add,
+                codes,
+                decoder.transpose(),
+                -1.0,
+            );
+            *loss = simd::dispatch(
+                #[inline(always)]
+                || simd::sum_by(residual, |x| x * x),
+            )
+            .into();
+            if let Some(gradient) = gradient {
+                let residual = view(residual, columns.len());
+                multiply(
+                    view_mut(&mut partial[..count * embed_dim], embed_dim),
+                    Accum::Replace,
+                    residual,
+                    decoder,
+                    1.0,
+                );
+                multiply(
+                    gradient.subcols_mut(embed_dim, embed_dim),
+                    mode,
+                    residual.transpose(),
+                    codes,
+                    scale,
+                );
+            }
+        });
+        let sum = work.slices.iter().map(|slice| slice.loss).sum::<f64>() / width as f64;
+        if let Some(pass) = pass {
+            work.combine(count, |_, _| Loss::default());
+            work.for_each_slice(
+                count,
+                Some(pass.gradient),
+                2 * embed_dim,
+                |slice, code_errors, gradient| {
+                    let gradient = gradient.expect("passed above").subcols_mut(0, embed_dim);
+                    multiply(gradient, mode, slice.input(count).transpose(), code_errors, scale);
+                },
+            );
+        }
+        Loss { sum, weight: count as f64 }
+    }
+}

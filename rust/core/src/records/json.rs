@@ -1,0 +1,147 @@
+//! Reads records with serde_json: kind to files that leave fields out, strict about likely mistakes.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Deserializer;
+use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Record, TrainingExample};
+use crate::Result;
+use crate::error::invalid;
+
+/// The longest JSON text of one record.
+pub const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// Other libraries' names for our fields.
+const SYNONYMS: [(&str, &str); 10] = [
+    ("lr", "learning_rate"),
+    ("wd", "weight_decay"),
+    ("decay", "weight_decay"),
+    ("betas", "beta1"),
+    ("b1", "beta1"),
+    ("b2", "beta2"),
+    ("epsilon", "eps"),
+    ("epochs", "num_epochs"),
+    ("num_epochs", "epochs"),
+    ("patience", "early_stopping_patience"),
+];
+
+/// A message about an unknown key that names the nearest field.
+pub fn suggest(key: &str, fields: &[&str]) -> String {
+    let key: String = key.chars().take(80).collect();
+    let plain = key.trim().to_lowercase();
+    let synonym = SYNONYMS.iter().find(|(other, ours)| *other == plain && fields.contains(ours));
+    let likeness = |field: &str| strsim::jaro_winkler(&plain, field);
+    let nearest = fields.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    match synonym.map(|pair| pair.1).or(nearest.filter(|field| likeness(field) > 0.8)) {
+        Some(field) => format!("unknown field {key:?}; did you mean {field:?}?"),
+        None => format!("unknown field {key:?}; the fields are {}", fields.join(", ")),
+    }
+}
+
+pub(super) fn parse_config<T: Record + DeserializeOwned>(json: &[u8]) -> Result<T> {
+    // Parsing for the values goes first: its errors name the field.
+    let reader = &mut serde_json::Deserializer::from_slice(json);
+    let config = serde_path_to_error::deserialize(reader).map_err(|error| invalid!("{error}"))?;
+    let keys: BTreeMap<String, IgnoredAny> =
+        serde_json::from_slice(json).map_err(|error| invalid!("{error}"))?;
+    T::check_keys(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
+    Ok(config)
+}
+
+/// Why an example could not be read, and where in the given text (counted from 1).
+pub(crate) struct ExampleFault {
+    pub line: usize,
+    pub column: usize,
+    pub cause: String,
+}
+
+/// Reads the example at the start of `json`, without validating it, and says where it ends.
+pub(crate) fn parse_example(
+    json: &[u8],
+) -> std::result::Result<(TrainingExample, usize), ExampleFault> {
+    let field = Cell::new(None);
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    match reader.deserialize_map(ExampleVisitor { field: &field }) {
+        Ok(example) => Ok((example, reader.into_iter::<IgnoredAny>().byte_offset())),
+        Err(error) => {
+            let (line, column, message) = (error.line(), error.column(), error.to_string());
+            let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
+            let mut cause: String = message.chars().take(300).collect();
+            let rest = json.split(|&byte| byte == b'\n').nth(line.saturating_sub(1));
+            let rest =
+                rest.and_then(|text| text.get(column.saturating_sub(1)..)).unwrap_or_default();
+            if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
+                cause = "NaN and infinity are not allowed".into();
+            }
+            if let Some(field) = field.get() {
+                cause = format!("{field}: {cause}");
+            }
+            Err(ExampleFault { line: line.max(1), column, cause })
+        }
+    }
+}
+
+struct ExampleVisitor<'a> {
+    /// The field being read, for the error message.
+    field: &'a Cell<Option<&'static str>>,
+}
+
+impl<'de> Visitor<'de> for ExampleVisitor<'_> {
+    type Value = TrainingExample;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object with embedding and quality")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(
+        self,
+        mut map: A,
+    ) -> std::result::Result<Self::Value, A::Error> {
+        let mut example = TrainingExample::new(Vec::new(), 0.0);
+        let mut seen = smallvec::SmallVec::<[&str; 9]>::new();
+        while let Some(key) = map.next_key::<String>()? {
+            let Some(&field) = TrainingExample::FIELDS.iter().find(|field| **field == key) else {
+                TrainingExample::check_keys(&[&key]).map_err(A::Error::custom)?;
+                check_nesting(map.next_value()?).map_err(A::Error::custom)?;
+                continue;
+            };
+            if seen.contains(&field) {
+                return Err(A::Error::duplicate_field(field));
+            }
+            seen.push(field);
+            self.field.set(Some(field));
+            match field {
+                "embedding" => example.embedding = map.next_value()?,
+                "activations" => example.activations = map.next_value()?,
+                "attention" => example.attention = map.next_value()?,
+                "quality" => example.quality = map.next_value()?,
+                "reward" => example.reward = map.next_value()?,
+                "route" => example.route = map.next_value()?,
+                "context" => example.context = map.next_value::<Option<_>>()?.unwrap_or_default(),
+                "weight" => example.weight = map.next_value()?,
+                _ => example.tags = map.next_value::<Option<_>>()?.unwrap_or_default(),
+            }
+            self.field.set(None);
+        }
+        match ["embedding", "quality"].into_iter().find(|field| !seen.contains(field)) {
+            Some(field) => Err(A::Error::missing_field(field)),
+            None => Ok(example),
+        }
+    }
+}
+
+/// Skipping a value has no depth limit in serde_json; reading one does.
+pub(crate) fn check_nesting(value: &RawValue) -> std::result::Result<(), &'static str> {
+    let openers = memchr::memchr2_iter(b'[', b'{', value.get().as_bytes()).count();
+    let is_too_deep = |error: serde_json::Error| error.to_string().contains("recursion limit");
+    if openers >= 128
+        && serde_json::from_str::<serde_json::Value>(value.get()).is_err_and(is_too_deep)
+    {
+        return Err("nested deeper than the limit of 127 levels");
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Large allocations: fallible, aligned, and on huge pages where the system offers them.
+
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use crate::{Error, Result};
+
+pub const CACHE_LINE: usize = 64;
+
+/// Zeroed values that start on a cache line.
+pub struct Aligned<T> {
+    storage: Vec<T>,
+    start: usize,
+    len: usize,
+}
+
+impl<T: Pod> Aligned<T> {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let storage: Vec<T> = zeroed(len.saturating_add(CACHE_LINE / size_of::<T>()))?;
+        let start = storage.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        Ok(Self { storage, start, len })
+    }
+}
+
+impl<T> Deref for Aligned<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.storage[self.start..][..self.len]
+    }
+}
+
+impl<T> DerefMut for Aligned<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.storage[self.start..][..self.len]
+    }
+}
+
+pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
+    let values = bytemuck::try_zeroed_vec(len).map_err(|()| refused::<T>(len))?;
+    prefer_huge_pages(&values);
+    Ok(values)
+}
+
+/// Makes room for `more` values.
+pub fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
+    if values.capacity() - values.len() < more {
+        values.try_reserve(more).map_err(|_| refused::<T>(values.len().saturating_add(more)))?;
+        prefer_huge_pages(values);
+    }
+    Ok(())
+}
+
+fn refused<T>(len: usize) -> Error {
+    Error::Memory(format!("cannot allocate {} bytes", len as u128 * size_of::<T>() as u128))
+}
+
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages<T>(values: &Vec<T>) {
+    let bytes = values.capacity() * size_of::<T>();
+    if bytes >= 4 << 20 {
+        // Rounding outward keeps the allocator's mapping in one piece, so it can grow in place.
+        // SAFETY: neither call touches memory, and the advice changes no content.
+        unsafe {
+            let lead = values.as_ptr().addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let page = values.as_ptr().wrapping_byte_sub(lead);
+            libc::madvise(page as *mut _, lead + bytes + 16, libc::MADV_HUGEPAGE);
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn prefer_huge_pages<T>(_: &Vec<T>) {}
+
+/// Starts loading the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of the x86-64 baseline.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    let _ = address;
+}
+
+impl<T: Pod> From<&[T]> for Aligned<T> {
+    /// Aborts, as `Vec::from` does, if memory has run out.
+    fn from(values: &[T]) -> Self {
+        let layout = std::alloc::Layout::for_value(values);
+        let mut copy =
+            Self::zeroed(values.len()).unwrap_or_else(|_| std::alloc::handle_alloc_error(layout));
+        copy.copy_from_slice(values);
+        copy
+    }
+}
+
+impl<T: Pod> Clone for Aligned<T> {
+    fn clone(&self) -> Self {
+        Self::from(&**self)
+    }
+}

@@ -1,0 +1,130 @@
+//! Ways to spread work over the [`pool`]. None lets the thread count change a result.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex};
+
+use smallvec::SmallVec;
+
+use super::pool;
+use crate::{Error, Poll, Result};
+
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
+/// Calls `work(task)` once for each task.
+///
+/// Each thread starts on its own run of tasks, the same on every call so that their data stays in
+/// its cache, and then helps the others.
+pub fn for_each(tasks: usize, work: impl Fn(usize) + Sync) {
+    let threads = if tasks > 1 { pool::num_threads().min(tasks) } else { 1 };
+    if threads == 1 {
+        return (0..tasks).for_each(work);
+    }
+    let first_task = |thread: usize| thread * tasks / threads;
+    let cursors: SmallVec<[Cursor; 16]> =
+        (0..threads).map(|thread| Cursor(first_task(thread).into())).collect();
+    pool::team(threads, &|me| {
+        for owner in (me..threads).chain(0..me) {
+            let (cursor, end) = (&cursors[owner].0, first_task(owner + 1));
+            while cursor.load(Relaxed) < end {
+                let task = cursor.fetch_add(1, Relaxed);
+                if task < end {
+                    work(task);
+                }
+            }
+        }
+    });
+}
+
+/// Calls `work(index, chunk)` for each chunk of `values`.
+pub fn for_each_chunk<T: Send>(
+    values: &mut [T],
+    size: usize,
+    work: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let (len, size) = (values.len(), size.max(1));
+    let shared = Disjoint::new(values);
+    for_each(len.div_ceil(size), |index| {
+        let start = index * size;
+        // SAFETY: each index runs once, and chunks do not overlap.
+        work(index, unsafe { shared.slice(start, size.min(len - start)) });
+    });
+}
+
+/// Calls `work(index, value)` for each of `values`.
+pub fn for_each_mut<T: Send>(values: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
+    for_each_chunk(values, 1, |index, one| work(index, &mut one[0]));
+}
+
+/// A slice of which each task writes its own part.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: std::marker::PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: `slice` obliges its callers to keep threads apart.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: std::marker::PhantomData }
+    }
+
+    /// # Safety
+    /// No two slices in use at once may overlap.
+    pub unsafe fn slice(&self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start + len <= self.len);
+        // SAFETY: in bounds, as just checked, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}
+
+/// Streams pieces of work through three stages: `load` fills a piece, or returns false at the end;
+/// `work` runs on many pieces at once; `store` takes them in order. The earliest error wins.
+pub fn pipeline<Piece: Default>(
+    poll: Poll,
+    load: impl FnMut(&mut Piece) -> Result<bool> + Send,
+    work: impl Fn(&mut Piece) -> Result<()> + Sync,
+    store: impl FnMut(&mut Piece) -> Result<()> + Send,
+) -> Result<()> {
+    const POISON: &str = "another stage panicked";
+    let source = Mutex::new((Some(load), 0_usize));
+    let sink = Mutex::new((store, 0_usize, None::<Error>));
+    let turn = Condvar::new();
+    pool::team(pool::num_threads(), &|thread| {
+        let mut piece = Piece::default();
+        loop {
+            let polled = if thread == 0 { poll() } else { Ok(()) };
+            let mut source = source.lock().expect(POISON);
+            let Some(load) = &mut source.0 else { return };
+            let loaded = polled.and_then(|()| load(&mut piece));
+            let ticket = source.1;
+            source.1 += 1;
+            if !matches!(loaded, Ok(true)) {
+                source.0 = None;
+            }
+            drop(source);
+            if matches!(loaded, Ok(false)) {
+                return;
+            }
+            // A panic must not keep the ticket: later pieces would wait for ever.
+            let stage = std::panic::AssertUnwindSafe(|| loaded.and_then(|_| work(&mut piece)));
+            let worked = std::panic::catch_unwind(stage)
+                .unwrap_or_else(|_| Err(Error::Caller("internal error in a worker".into())));
+            let mut sink =
+                turn.wait_while(sink.lock().expect(POISON), |sink| sink.1 != ticket).expect(POISON);
+            let (store, next_ticket, failure) = &mut *sink;
+            *next_ticket += 1;
+            turn.notify_all();
+            if failure.is_none() {
+                *failure = worked.and_then(|()| store(&mut piece)).err();
+            }
+            if failure.is_some() {
+                return;
+            }
+        }
+    });
+    sink.into_inner().expect(POISON).2.map_or(Ok(()), Err)
+}

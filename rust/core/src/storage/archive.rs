@@ -1,0 +1,206 @@
+//! A safetensors file with a format name, a version and a checksum.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::{Dtype, SafeTensors};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Replacement;
+use crate::Result;
+use crate::error::{choice, ensure, invalid};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors are stored as they lie in memory");
+
+/// One key, because safetensors writes several in a random order.
+const KEY: &str = "ferrostep";
+
+choice! {
+    /// What an archive holds.
+    Format for "format" {
+        Model = "model",
+        Checkpoint = "checkpoint",
+        Optimizer = "optimizer",
+    }
+}
+
+impl Format {
+    /// The version that this release writes.
+    pub fn version(self) -> u64 {
+        1
+    }
+
+    pub fn check_version(self, version: u64) -> Result<()> {
+        ensure!(
+            (1..=self.version()).contains(&version),
+            "{} format version {version} is not one that this release reads (up to {}); \
+             a newer ferrostep may",
+            self.name(),
+            self.version()
+        );
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+pub struct Tensor<'a> {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> Tensor<'a> {
+    /// From a safetensors type name, such as `F32`, and bytes that must fit the shape.
+    pub fn from_parts(dtype: &str, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        let dtype = serde_json::from_value(dtype.into())
+            .map_err(|_| invalid!("its type, {dtype}, is not supported"))?;
+        TensorView::new(dtype, shape.into(), bytes).map_err(|error| invalid!("{error}"))?;
+        Ok(Self { dtype, shape: shape.into(), bytes: bytes.into() })
+    }
+
+    pub fn borrowed(shape: &[usize], values: &'a [f32]) -> Self {
+        Self { dtype: Dtype::F32, shape: shape.into(), bytes: bytemuck::cast_slice(values).into() }
+    }
+
+    pub fn owned(shape: &[usize], values: &[f32]) -> Self {
+        let bytes = bytemuck::cast_slice::<f32, u8>(values).to_vec().into();
+        Self { dtype: Dtype::F32, shape: shape.into(), bytes }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    format: Format,
+    version: u64,
+    checksum: String,
+    content: Box<RawValue>,
+}
+
+pub struct Archive<'a> {
+    pub format: Format,
+    /// JSON text.
+    pub content: String,
+    pub tensors: BTreeMap<String, Tensor<'a>>,
+}
+
+impl<'a> Archive<'a> {
+    pub fn new(format: Format, content: &impl Serialize) -> Self {
+        let content = serde_json::to_string(content).expect("plain data serializes");
+        Self { format, content, tensors: BTreeMap::new() }
+    }
+
+    pub fn content<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.content)
+            .map_err(|error| invalid!("damaged {} description: {error}", self.format.name()))
+    }
+
+    pub fn expect(&self, format: Format) -> Result<()> {
+        let (found, wanted) = (self.format.name(), format.name());
+        ensure!(self.format == format, "this is a ferrostep {found} file, not a {wanted} file");
+        Ok(())
+    }
+
+    /// The bytes of a tensor that must have this type and shape.
+    pub fn tensor(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<&[u8]> {
+        let tensor = self.tensors.get(name).ok_or_else(|| invalid!("{name} is missing"))?;
+        ensure!(
+            tensor.dtype == dtype && tensor.shape == shape,
+            "{name} is {} {:?}, expected {dtype} {shape:?}",
+            tensor.dtype,
+            tensor.shape
+        );
+        Ok(&tensor.bytes)
+    }
+
+    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        Ok(bytemuck::pod_collect_to_vec(self.tensor(name, Dtype::F32, shape)?))
+    }
+
+    /// A hash of the description and of every tensor.
+    pub fn checksum(&self) -> String {
+        let mut hasher = Xxh3::new();
+        hasher.update(self.format.name().as_bytes());
+        hasher.update(self.content.as_bytes());
+        for (name, tensor) in &self.tensors {
+            let shape: String = tensor.shape.iter().map(|size| format!("{size},")).collect();
+            hasher.update(format!("\0{name}\0{}\0{shape}\0", tensor.dtype).as_bytes());
+            hasher.update(&tensor.bytes);
+        }
+        format!("{:016x}", hasher.digest())
+    }
+
+    /// The file's header, and the tensors that follow it.
+    fn lay_out(&self) -> (Vec<u8>, Vec<&[u8]>) {
+        let mut tensors: Vec<_> = self.tensors.iter().collect();
+        // Wide types first, so that every tensor is aligned.
+        tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.bitsize()));
+        let mut end = 0;
+        let infos = tensors.iter().map(|&(name, Tensor { dtype, shape, bytes })| {
+            end += bytes.len();
+            let data_offsets = (end - bytes.len(), end);
+            (name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets })
+        });
+        let envelope = Envelope {
+            format: self.format,
+            version: self.format.version(),
+            checksum: self.checksum(),
+            content: RawValue::from_string(self.content.clone()).expect("content is JSON"),
+        };
+        let envelope = serde_json::to_string(&envelope).expect("plain data serializes");
+        let metadata =
+            Metadata::new(Some(HashMap::from([(KEY.into(), envelope)])), infos.collect());
+        let mut json = serde_json::to_vec(&metadata.expect("shapes match their data"))
+            .expect("plain data serializes");
+        json.resize(json.len().next_multiple_of(8), b' ');
+        let header = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
+        (header, tensors.iter().map(|(_, tensor)| &*tensor.bytes).collect())
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let (header, mut parts) = self.lay_out();
+        parts.insert(0, &header);
+        parts.concat()
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let (header, parts) = self.lay_out();
+        Replacement::write(path, [&header[..]].into_iter().chain(parts))
+    }
+
+    pub fn from_bytes(bytes: &'a [u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: Format,
+            version: u64,
+        }
+        let unreadable = |error| invalid!("damaged, or not a ferrostep file ({error})");
+        let (_, metadata) = SafeTensors::read_metadata(bytes).map_err(unreadable)?;
+        let text = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY));
+        let text =
+            text.ok_or_else(|| invalid!("a safetensors file, but not one of ferrostep's"))?;
+        let damaged = |error| invalid!("damaged header, or from a newer ferrostep ({error})");
+        let Versioned { format, version } = serde_json::from_str(text).map_err(damaged)?;
+        format.check_version(version)?;
+        let envelope: Envelope = serde_json::from_str(text).map_err(damaged)?;
+        let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?.tensors();
+        let tensors = tensors.into_iter().map(|(name, view)| {
+            (
+                name,
+                Tensor {
+                    dtype: view.dtype(),
+                    shape: view.shape().into(),
+                    bytes: view.data().into(),
+                },
+            )
+        });
+        let archive =
+            Self { format, content: envelope.content.get().into(), tensors: tensors.collect() };
+        ensure!(archive.checksum() == envelope.checksum, "damaged: the checksum does not match");
+        Ok(archive)
+    }
+}
