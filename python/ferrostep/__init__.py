@@ -1,0 +1,48 @@
+"""AdamW and training-example batching for CPUs, with a Rust engine.
+
+`ferrostep.torch` has the torch optimizer, `ferrostep.reference` the plain update rule, and
+`ferrostep.jobs` SageMaker-style training jobs. Importing `ferrostep` loads none of them.
+"""
+
+from ._core import (
+    Batch,
+    BatchConfig,
+    TrainingConfig,
+    TrainingExample,
+    __version__,
+    get_num_threads,
+    set_num_threads,
+    simd_level,
+)
+from .batches import Batches
+from .examples import ExampleSet, Skipped
+from .metrics import ReconstructionMetrics, RouterMetrics, ScorerMetrics
+from .models import ContinuousTokenizer, Router, Scorer, load
+from .optimizer import AdamW
+from .schedule import Schedule
+from .training import Epoch, History
+
+__all__ = [
+    "AdamW",
+    "Batch",
+    "BatchConfig",
+    "Batches",
+    "ContinuousTokenizer",
+    "Epoch",
+    "ExampleSet",
+    "History",
+    "ReconstructionMetrics",
+    "Router",
+    "RouterMetrics",
+    "Schedule",
+    "Scorer",
+    "ScorerMetrics",
+    "Skipped",
+    "TrainingConfig",
+    "TrainingExample",
+    "__version__",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+    "simd_level",
+]

@@ -1,0 +1,183 @@
+"""Between Arrow tables and the flat columns that the core reads and writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _columns, _core
+from ._arrays import Floats, as_float32
+from ._extras import require
+
+pa: Any = require("pyarrow", "arrow")
+
+FIELDS = tuple(_core.TrainingExample([0.0], 0.0).to_dict())
+ColumnNames = Mapping[str, str | None]
+
+
+def as_table(source: Any) -> Any:
+    library = type(source).__module__.partition(".")[0]
+    if library == "datasets" and hasattr(source, "features"):
+        # Slicing applies any shuffle or selection, which the data set's raw table lacks.
+        return source.with_format("arrow")[:]
+    if library == "pandas" and hasattr(source, "columns"):
+        return source
+    if not hasattr(source, "__arrow_c_stream__"):
+        raise TypeError(
+            f"expected an Arrow, pandas, polars or Hugging Face table, not {type(source).__name__}"
+        )
+    return pa.table(source)
+
+
+def choose_columns(names: list[Any], columns: ColumnNames | None) -> dict[str, str]:
+    """The table's column for each field that it has."""
+    columns = dict(columns or {})
+    for field, name in columns.items():
+        if field not in FIELDS:
+            raise ValueError(f"columns: {_core.unknown_field_message(str(field), list(FIELDS))}")
+        if name is not None and name not in names:
+            raise ValueError(f"there is no column {name!r} for {field}; the columns are {names}")
+    for name in names:
+        plain = "".join(str(name).split()).lower()
+        if (
+            plain != name
+            and plain in FIELDS
+            and plain not in columns
+            and name not in columns.values()
+        ):
+            raise ValueError(f"unknown column {name!r}; did you mean {plain!r}?")
+    wanted = {field: columns.get(field, field) for field in FIELDS}
+    chosen = {field: name for field, name in wanted.items() if name is not None and name in names}
+    for field in ("embedding", "quality"):
+        if field not in chosen and (field == "embedding" or field not in columns):
+            hint = ", or {'quality': None} for all 1" if field == "quality" else ""
+            raise ValueError(
+                f"there is no {field} column among {names}; "
+                f"name one with columns={{{field!r}: ...}}{hint}"
+            )
+    if repeated := [name for name in chosen.values() if names.count(name) > 1]:
+        raise ValueError(f"there are two columns named {repeated[0]!r}")
+    return chosen
+
+
+def _floats(field: str, array: Any) -> Floats:
+    """A null becomes NaN."""
+    if (
+        pa.types.is_decimal(array.type)
+        or pa.types.is_null(array.type)
+        or pa.types.is_boolean(array.type)
+    ):
+        array = array.cast(pa.float64())
+    if not (pa.types.is_floating(array.type) or pa.types.is_integer(array.type)):
+        raise TypeError(f"{field} must hold numbers, not {array.type}")
+    return np.require(
+        as_float32(field, array.to_numpy(zero_copy_only=False)), requirements=["C", "A"]
+    )
+
+
+def _lists(field: str, array: Any) -> tuple[Any, Any]:
+    """The values and offsets of any kind of list array. A null list is empty."""
+    if not hasattr(array, "value_lengths") or pa.types.is_map(array.type):
+        raise TypeError(f"{field} must hold lists, not {array.type}")
+    offsets = np.zeros(len(array) + 1, np.int64)
+    np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+    return array.flatten(), offsets
+
+
+def _vectors(field: str, chunk: Any) -> Any:
+    chunk = getattr(chunk, "storage", chunk)
+    if chunk.null_count == len(chunk):
+        return len(chunk)
+    if pa.types.is_fixed_size_list(chunk.type) and not chunk.null_count:
+        return _floats(field, chunk.flatten()).reshape(len(chunk), chunk.type.list_size)
+    values, offsets = _lists(field, chunk)
+    return _floats(field, values), offsets, chunk.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _strings(field: str, array: Any) -> tuple[list[str], Any]:
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    tests = (
+        pa.types.is_string,
+        pa.types.is_large_string,
+        pa.types.is_string_view,
+        pa.types.is_integer,
+        pa.types.is_null,
+    )
+    if not any(test(kind) for test in tests):
+        raise TypeError(f"{field} must hold strings, not {array.type}")
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary.cast(pa.large_string()).take(array.indices)
+    encoded = array.cast(pa.large_string()).dictionary_encode()
+    return encoded.dictionary.to_pylist(), np.array(encoded.indices.fill_null(-1), np.int32)
+
+
+def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
+    """float32 vectors stay where they are, chunk by chunk."""
+    is_frame = not isinstance(table, pa.Table)
+    chosen = choose_columns(list(table.columns if is_frame else table.column_names), columns)
+    if is_frame:
+        table = pa.table(
+            {field: pa.Array.from_pandas(table[name]) for field, name in chosen.items()}
+        )
+    else:
+        table = pa.table({field: table[name] for field, name in chosen.items()})
+    table.validate(full=True)
+    rows = table.num_rows
+    flat: dict[str, Any] = {
+        "quality": _columns.scalars("quality", 1.0, rows),
+        "reward": _columns.rewards(None, rows),
+        "weight": _columns.scalars("weight", 1.0, rows),
+        "route": _columns.routes(None, rows),
+        "activations": [rows],
+        "attention": [rows],
+        "context": None,
+        "tags": None,
+    }
+    for field in chosen:
+        if field in ("embedding", "activations", "attention"):
+            flat[field] = [_vectors(field, chunk) for chunk in table[field].chunks]
+            continue
+        array = table[field].combine_chunks()
+        if field in ("quality", "weight"):
+            flat[field] = _floats(field, array)
+        elif array.null_count == rows:
+            continue
+        elif field == "reward":
+            flat[field] = _columns.mark_missing(
+                _floats(field, array), array.is_null().to_numpy(zero_copy_only=False)
+            )
+        elif field == "route":
+            flat[field] = _strings(field, array)
+        else:
+            values, offsets = _lists(field, array)
+            flat[field] = (*_strings(field, values), offsets)
+    return flat
+
+
+def _vector_array(chunk: Any) -> Any:
+    if isinstance(chunk, int):
+        return pa.nulls(chunk, pa.large_list(pa.float32()))
+    if isinstance(chunk, np.ndarray) and chunk.shape[1]:
+        return pa.FixedSizeListArray.from_arrays(pa.array(chunk.ravel()), chunk.shape[1])
+    if isinstance(chunk, np.ndarray):
+        return pa.array([[]] * len(chunk), pa.large_list(pa.float32()))
+    values, offsets, present = chunk
+    return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~present))
+
+
+def _string_array(names: list[str], codes: Any) -> Any:
+    return pa.array(names, pa.large_string()).take(pa.array(codes, mask=codes < 0))
+
+
+def to_table(flat: dict[str, Any]) -> Any:
+    arrays = {
+        field: _vector_array(flat[field][0]) for field in ("embedding", "activations", "attention")
+    }
+    arrays["quality"], arrays["weight"] = pa.array(flat["quality"]), pa.array(flat["weight"])
+    arrays["reward"] = pa.array(flat["reward"], mask=np.isnan(flat["reward"]))
+    arrays["route"] = _string_array(*flat["route"])
+    no_strings: Any = ([], np.zeros(0, np.int32), np.zeros(len(flat["quality"]) + 1, np.int64))
+    for field in ("context", "tags"):
+        names, codes, offsets = flat[field] or no_strings
+        arrays[field] = pa.LargeListArray.from_arrays(offsets, _string_array(names, codes))
+    return pa.table({field: arrays[field] for field in FIELDS})

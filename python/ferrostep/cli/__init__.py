@@ -1,0 +1,66 @@
+"""The `ferrostep` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .._core import __version__
+from . import data, model, train
+from .output import printable
+
+_USER_ERRORS = (
+    ValueError,
+    TypeError,
+    OSError,
+    ImportError,
+    FloatingPointError,
+    RuntimeError,
+    MemoryError,
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ferrostep", description="Train small models on embeddings, on a CPU."
+    )
+    parser.add_argument("--version", action="version", version=f"ferrostep {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, add_arguments, text in [
+        ("train", train.add_arguments, "train a model and save it"),
+        ("evaluate", model.add_evaluate_arguments, "measure a model on examples"),
+        ("predict", model.add_predict_arguments, "print a model's result for each example"),
+        ("inspect", data.add_inspect_arguments, "describe examples or a model"),
+        ("convert", data.add_convert_arguments, "write examples in another format"),
+    ]:
+        add_arguments(commands.add_parser(name, help=text, description=text))
+    return parser
+
+
+def _complain(kind: str, message: object) -> None:
+    if isinstance(message, OSError) and message.filename is not None:
+        message = f"{message.filename}: {message.strerror}"
+    lines = "\n".join(map(printable, str(message).split("\n")))
+    print(f"ferrostep: {kind}: {lines}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code."""
+    arguments = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            code: int = arguments.run(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python's last flush must not complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("ferrostep: interrupted", file=sys.stderr)
+        return 130
+    except _USER_ERRORS as error:
+        _complain("error", error)
+        return 1
+    return code

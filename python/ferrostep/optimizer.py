@@ -1,0 +1,224 @@
+"""AdamW for NumPy arrays."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _core
+from ._config import resolve
+from ._core import TrainingConfig
+from ._files import StrPath
+from ._tree import Forest, Tree
+from .schedule import Schedule, schedule_fields
+
+_NUMBERS = ("learning_rate", "weight_decay", "beta1", "beta2", "eps")
+_OVERRIDES = (*_NUMBERS, "maximize")
+_STATE_TYPES = {"F32": "float32", "F64": "float64", "I8": "int8", "U8": "uint8"}
+_STATE_CODES = {name: code for code, name in _STATE_TYPES.items()}
+
+
+def _check_keys(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for key in fields:
+        if key not in known:
+            raise ValueError(_core.unknown_field_message(str(key), list(known)))
+
+
+def _setting(name: str) -> Any:
+    return property(
+        lambda self: self._engine.setting(name),
+        lambda self, value: self._engine.set_setting(name, value),
+        doc=f"`{name}` from the next step on, for every group that does not set its own.",
+    )
+
+
+class AdamW:
+    """AdamW, in place, on float32, float64, float16 or bfloat16 arrays of any layout.
+
+    With t counted from 1 for each parameter:
+
+        m = beta1*m + (1 - beta1)*g
+        v = beta2*v + (1 - beta2)*g**2
+        p = p*(1 - lr*wd) - lr * (m/(1 - beta1**t)) / (sqrt(v/(1 - beta2**t)) + eps)
+
+    Args:
+        params: An array, a list of arrays or a dict of named arrays. Or a list of groups: dicts
+            with those under "params", and any settings of their own.
+        config: The settings, by default `TrainingConfig()`, whose weight decay is 1e-4.
+        max_grad_norm: Scale all gradients so that their joint norm is at most this.
+        check_finite: Raise `FloatingPointError` on a NaN or infinite gradient.
+        moments: "8bit" for a quarter of the state's memory.
+        amsgrad: Divide by the largest v so far.
+        maximize: Climb instead of descending.
+        schedule: A factor on the learning rate, by number of steps taken.
+        **config_fields: Fields of `TrainingConfig` to change, such as `learning_rate`.
+    """
+
+    # Without a dict, `opt.lr = ...` is an error and not a setting that is silently ignored.
+    __slots__ = ("__weakref__", "_config", "_engine", "_flatten", "_is_grouped", "_trees")
+
+    def __init__(
+        self,
+        params: Any,
+        config: TrainingConfig | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        check_finite: bool = True,
+        moments: str | None = None,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        schedule: Schedule | None = None,
+        **config_fields: Any,
+    ) -> None:
+        self._config = resolve(TrainingConfig, "config", config, **config_fields)
+        self._is_grouped = isinstance(params, list | tuple) and any(
+            isinstance(item, Mapping) for item in params
+        )
+        groups = params if self._is_grouped else [{"params": params}]
+        for group in groups:
+            if not isinstance(group, Mapping) or "params" not in group:
+                raise TypeError('each group must be a dict with the key "params"')
+            _check_keys(group, ("params", *_OVERRIDES, "amsgrad", "moments"))
+        options = {
+            "settings": {**self._config.to_dict(), "maximize": maximize},
+            "groups": [
+                {
+                    "overrides": {key: group.get(key) for key in _OVERRIDES},
+                    "amsgrad": group.get("amsgrad", amsgrad),
+                    "moments": group.get("moments", moments),
+                }
+                for group in groups
+            ],
+            "schedule": schedule_fields(schedule),
+            "max_grad_norm": max_grad_norm,
+            "check_finite": check_finite,
+        }
+        self._start([Tree(group["params"]) for group in groups], options)
+
+    def _start(self, trees: list[Tree], options: dict[str, Any]) -> None:
+        self._trees = trees
+        self._flatten = (Forest(trees) if self._is_grouped else trees[0]).flatten
+        entries = [
+            (array, tree.names[at] if tree.names else None, group)
+            for group, tree in enumerate(trees)
+            for at, array in enumerate(tree.arrays)
+        ]
+        self._engine = _core.Optimizer(entries, options)
+
+    def step(self, grads: Any) -> float | None:
+        """Update the parameters. A step that raises has changed nothing.
+
+        `grads` mirrors `params` and is only read; None skips a parameter and its counter. With
+        `max_grad_norm`, returns the gradients' norm before clipping.
+        """
+        if type(grads) is np.ndarray and self._trees[0].is_single:
+            return self._engine.step([grads])
+        return self._engine.step(self._flatten(grads))
+
+    learning_rate: float = _setting("learning_rate")
+    weight_decay: float = _setting("weight_decay")
+    beta1: float = _setting("beta1")
+    beta2: float = _setting("beta2")
+    eps: float = _setting("eps")
+
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = json.loads(self._engine.options())
+        return options
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The limit on the gradients' joint norm, or None. It can be set."""
+        limit: float | None = self._options()["max_grad_norm"]
+        return limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        self._engine.set_options({**self._options(), "max_grad_norm": limit})
+
+    @property
+    def config(self) -> TrainingConfig:
+        """The present settings, apart from groups' own and the schedule."""
+        return self._config.replace(**{name: self._engine.setting(name) for name in _NUMBERS})
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule. The next step's rate is `learning_rate * schedule.factor(steps)`."""
+        return Schedule(**self._options()["schedule"])
+
+    @property
+    def params(self) -> Any:
+        """The arrays being optimized, arranged as given; with groups, one entry for each."""
+        rebuilt = [tree.rebuilt() for tree in self._trees]
+        return rebuilt if self._is_grouped else rebuilt[0]
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return self._engine.steps()
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that the moments and other state take."""
+        return self._engine.state_bytes()
+
+    def group_settings(self, group: int) -> dict[str, Any]:
+        """The settings that apply to a group, before the schedule."""
+        options = self._options()
+        own = options["groups"][group]["overrides"]
+        return {key: options["settings"][key] if own[key] is None else own[key] for key in own}
+
+    def set_group(self, group: int, **settings: float | bool | None) -> None:
+        """Change a group's own settings. None makes it follow the optimizer's again."""
+        _check_keys(settings, _OVERRIDES)
+        options = self._options()
+        options["groups"][group]["overrides"].update(settings)
+        self._engine.set_options(options)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the settings, counters and moments. The parameters' values are not in it."""
+        version, description, entries = self._engine.state()
+        arrays = {
+            name: data.view(_STATE_TYPES[code]).reshape(shape)
+            for name, code, shape, data in entries
+        }
+        return {"version": version, **json.loads(description), "arrays": arrays}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state_dict()`, settings included, or raise and change nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict, not {type(state).__name__}")
+        if "version" not in state or not isinstance(state.get("arrays"), Mapping):
+            raise ValueError("this is not the state_dict of a ferrostep.AdamW")
+        entries = []
+        for name, value in state["arrays"].items():
+            array = np.asarray(value)
+            code = _STATE_CODES.get(str(array.dtype), str(array.dtype))
+            entries.append((name, code, array.shape, array.ravel().view(np.uint8)))
+        description = json.dumps({key: value for key, value in state.items() if key != "arrays"})
+        self._engine.restore(state["version"], description, entries)
+
+    def save(self, path: StrPath) -> None:
+        """Write what `state_dict` holds to a safetensors file, atomically."""
+        self._engine.save(path)
+
+    def load(self, path: StrPath) -> None:
+        """Continue from a file that `save` wrote."""
+        self._engine.load(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "params": [tree.rebuilt() for tree in self._trees],
+            "is_grouped": self._is_grouped,
+            "config": self._config,
+            "state": self.state_dict(),
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._is_grouped, self._config = saved["is_grouped"], saved["config"]
+        self._start([Tree(params) for params in saved["params"]], saved["state"]["options"])
+        self.load_state_dict(saved["state"])
+
+    def __repr__(self) -> str:
+        count = sum(array.size for tree in self._trees for array in tree.arrays)
+        return f"<AdamW on {count:,} values, learning_rate={self.learning_rate}, step {self.steps}>"

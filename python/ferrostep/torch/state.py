@@ -1,0 +1,150 @@
+"""Brings parameters, gradients and state into the plain form that the kernel reads."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _core
+
+_FULL = ("exp_avg", "exp_avg_sq")
+_COMPACT = ("exp_avg_codes", "exp_avg_sq_codes", "block_scales")
+_ARRAYS = (*_FULL, *_COMPACT, "max_exp_avg_sq", "master")
+_SUPPORTED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def check_device(param: Tensor) -> None:
+    if param.device.type != "cpu":
+        raise ValueError(
+            f"ferrostep.torch.AdamW runs on the CPU, but a parameter is on {param.device}; "
+            "use torch.optim.AdamW for it"
+        )
+
+
+def plain(tensor: Any) -> Tensor:
+    """An ordinary real tensor over the same memory: this rank's shard, and complex as pairs."""
+    local: Tensor = (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
+    if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"ferrostep.torch.AdamW cannot update a {type(local).__name__}")
+    local = local.as_subclass(Tensor)
+    return torch.view_as_real(local) if local.is_complex() else local
+
+
+def plain_gradient(param: Any) -> Tensor:
+    grad = param.grad
+    if grad.layout != torch.strided or param.layout != torch.strided:
+        raise RuntimeError(
+            "AdamW does not support sparse gradients, please consider SparseAdam instead"
+        )
+    check_device(param)
+    if is_dtensor(param) and grad.placements != param.placements:
+        raise ValueError(
+            f"a parameter is placed as {param.placements}, but its gradient as {grad.placements}"
+        )
+    return plain(grad.resolve_conj().resolve_neg())
+
+
+def plain_state(state: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: plain(state[name]) for name in ("step", *_ARRAYS) if name in state}
+
+
+def _zeros(like: Tensor, dtype: torch.dtype, shape: list[int] | None) -> Tensor:
+    if is_dtensor(like):
+        return torch.zeros_like(like, dtype=dtype)
+    # NumPy asks for huge pages, and starts no threads, which would hang a forked child.
+    is_compact = dtype.itemsize == 1 or shape is not None
+    layout = (
+        torch.empty(shape or like.shape, device="meta")
+        if is_compact
+        else torch.empty_like(like, device="meta")
+    )
+    size = layout.numel() * dtype.itemsize
+    if size == 0:
+        return torch.zeros(layout.shape, dtype=dtype, device="cpu")
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, layout.shape, layout.stride())
+
+
+def _recoded(saved: dict[str, Any], param: Tensor, is_compact: bool) -> dict[str, Tensor]:
+    """The moments in the other storage."""
+
+    def flat(name: str, dtype: torch.dtype) -> Any:
+        return plain(saved[name]).to("cpu", dtype).contiguous().numpy().ravel()
+
+    shape = plain(param).shape
+    if is_compact:
+        first, second, scales = map(
+            torch.from_numpy, _core.compress_moments(*(flat(name, torch.float32) for name in _FULL))
+        )
+        return dict(
+            zip(_COMPACT, (first.view(shape), second.view(shape), scales.view(-1, 3)), strict=True)
+        )
+    types = (torch.int8, torch.uint8, torch.float32)
+    moments = [
+        torch.from_numpy(values).view(shape)
+        for values in _core.expand_moments(*map(flat, _COMPACT, types))
+    ]
+    return dict(
+        zip(
+            _FULL,
+            map(torch.view_as_complex, moments) if param.is_complex() else moments,
+            strict=True,
+        )
+    )
+
+
+@torch.no_grad()
+def conformed(
+    param: Tensor, saved: dict[str, Any], group: dict[str, Any], copy: bool = False
+) -> dict[str, Any]:
+    """`saved`, which may be empty, as the state that `param` needs under `group`'s settings."""
+    real = plain(param)
+    if real.dtype not in _SUPPORTED:
+        raise TypeError(f"ferrostep.torch.AdamW cannot update {param.dtype} parameters")
+    dtype_name = str(real.dtype).removeprefix("torch.")
+    layout = _core.state_layout(dtype_name, real.numel(), group["moments"], bool(group["amsgrad"]))
+    is_compact = layout[0][0] in _COMPACT
+    if is_compact and is_dtensor(param):
+        raise ValueError('moments="8bit" is not supported on DTensor parameters')
+
+    expected = {name: real.shape if name in _COMPACT else param.shape for name in _ARRAYS}
+    expected["block_scales"] = torch.Size(
+        _core.state_layout("float32", real.numel(), "8bit", False)[2][2] or ()
+    )
+    for name in _ARRAYS:
+        if name in saved and saved[name].shape != expected[name]:
+            raise ValueError(
+                f"a parameter has shape {tuple(param.shape)} "
+                f"but its {name} has shape {tuple(saved[name].shape)}"
+            )
+    ours, other = (_COMPACT, _FULL) if is_compact else (_FULL, _COMPACT)
+    if all(name in saved for name in other):
+        saved = {**saved, **_recoded(saved, param, is_compact)}
+    if saved and (missing := [name for name in ("step", *ours) if name not in saved]):
+        raise ValueError(f"this is not AdamW's state: it lacks {', '.join(missing)}")
+
+    state = {name: value for name, value in saved.items() if name not in _ARRAYS}
+    step = saved.get("step", 0.0)
+    if copy or not isinstance(step, Tensor) or step.dtype not in (torch.float32, torch.float64):
+        state["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+    for name, type_name, shape in layout:
+        dtype: torch.dtype = getattr(torch, type_name)
+        like = real if name in _COMPACT else param
+        dtype = dtype.to_complex() if like.is_complex() else dtype
+        old = saved.get(name)
+        if old is not None and not copy and old.dtype == dtype and old.device.type == "cpu":
+            state[name] = old
+        else:
+            state[name] = (
+                _zeros(like, dtype, shape) if old is None else _zeros(like, dtype, shape).copy_(old)
+            )
+    return state

@@ -1,0 +1,137 @@
+"""What surrounds the Rust training loop: its results, progress bar and signals."""
+
+import contextlib
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._extras import require
+from ._files import StrPath, replacing
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What `train` gives its callback. `epoch` counts from 1."""
+
+    epoch: int
+    loss: float
+    validation_loss: float | None
+
+
+@dataclass(frozen=True)
+class History:
+    """The course of a training run, resumed parts included.
+
+    Attributes:
+        loss: One value an epoch.
+        validation_loss: One value an epoch, or empty with no validation data.
+        best_epoch: The epoch, from 1, of the lowest validation loss or, with none, training loss.
+        stopped_early: Whether early stopping or the callback ended the run.
+        skipped: How many rows were left out because they have no route.
+    """
+
+    loss: list[float]
+    validation_loss: list[float]
+    best_epoch: int | None
+    stopped_early: bool
+    skipped: int
+
+    def plot(self, path: StrPath) -> None:
+        """Draw the loss curves in the image format that `path` names. Needs the `plot` extra."""
+        figure = plot_figure(path)
+        axes = figure.subplots()
+        curves = {"training": self.loss, "validation": self.validation_loss}
+        for label, values in curves.items():
+            if values:
+                marker = "o" if len(values) <= 20 else None
+                axes.plot(range(1, len(values) + 1), values, label=label, marker=marker)
+        everything = self.loss + self.validation_loss
+        if everything and 0 < 10 * min(everything) < max(everything):
+            axes.set_yscale("log")
+        axes.set(xlabel="epoch", ylabel="loss")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3, which="both")
+        axes.legend()
+        with replacing(path) as temporary:
+            figure.savefig(temporary, format=Path(path).suffix[1:].lower())
+
+
+def plot_figure(path: StrPath) -> Any:
+    """An empty figure, if it could be saved under this name."""
+    figure = require("matplotlib.figure", "plot").Figure(
+        figsize=(7, 4), dpi=120, layout="constrained"
+    )
+    formats = figure.canvas.get_supported_filetypes()
+    if Path(path).suffix[1:].lower() not in formats:
+        raise ValueError(f"{path}: a plot's name must end in one of .{', .'.join(formats)}")
+    return figure
+
+
+@contextlib.contextmanager
+def progress_bar(
+    is_wanted: bool | None,
+) -> Iterator[Callable[[int, int, float | None], None] | None]:
+    """A hook for the steps done. Unless told, it shows only in a terminal or a notebook."""
+    if is_wanted is None:
+        is_wanted = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not is_wanted:
+        yield None
+        return
+    with warnings.catch_warnings():
+        # Without ipywidgets a notebook gets the text bar, which needs no warning.
+        warnings.simplefilter("ignore")
+        from tqdm.auto import tqdm
+    bar: Any = None
+
+    def show(done: int, total: int, loss: float | None) -> None:
+        nonlocal bar
+        if bar is None:
+            bar = tqdm(desc="training", total=total, initial=done, unit="step", dynamic_ncols=True)
+        if loss is not None:
+            bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
+        bar.update(done - bar.n)
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+@contextlib.contextmanager
+def tensorboard_log(folder: StrPath | None) -> Iterator[Callable[[Epoch], None] | None]:
+    """A callback that logs each epoch's losses."""
+    if folder is None:
+        yield None
+        return
+    # An absolute path, because the library takes names such as "s3:x" for cloud storage.
+    writer = require("tensorboardX", "plot").SummaryWriter(
+        str(Path(folder).absolute()), flush_secs=5
+    )
+
+    def log(epoch: Epoch) -> None:
+        writer.add_scalar("loss/training", epoch.loss, epoch.epoch)
+        if epoch.validation_loss is not None:
+            writer.add_scalar("loss/validation", epoch.validation_loss, epoch.epoch)
+
+    with contextlib.closing(writer):
+        yield log
+
+
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into `SystemExit(143)`, so that work is saved, unless the program handles it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,238 @@
+//! The batch iterator.
+
+use std::sync::Arc;
+
+use ferrostep_core::data::{self, Batching, VectorField};
+use numpy::PyArray1;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyList;
+
+use crate::arguments::{choice, read};
+use crate::arrays;
+use crate::errors::{OrRaise, detach_if, interruptibly};
+use crate::examples::Examples;
+use crate::records::BatchConfig;
+
+#[pyclass(frozen, module = "ferrostep._core")]
+pub struct Batcher {
+    examples: Py<Examples>,
+    inner: Arc<data::Batcher>,
+}
+
+#[pymethods]
+impl Batcher {
+    #[new]
+    fn new(
+        examples: Bound<Examples>,
+        config: &BatchConfig,
+        seed: &Bound<PyAny>,
+        sampling: &Bound<PyAny>,
+        rank: &Bound<PyAny>,
+        world_size: &Bound<PyAny>,
+    ) -> PyResult<Self> {
+        let batching = Batching::new(&config.0, choice("sampling", sampling)?, read("seed", seed)?);
+        let (set, rank, world_size) =
+            (examples.get().set.clone(), read("rank", rank)?, read("world_size", world_size)?);
+        let inner = examples
+            .py()
+            .detach(|| data::Batcher::new(set, batching, rank, world_size))
+            .or_raise()?;
+        Ok(Self { examples: examples.unbind(), inner })
+    }
+
+    fn __len__(&self) -> usize {
+        self.inner.sampler().batches()
+    }
+
+    fn next_epoch(&self, py: Python) -> PyResult<Epoch> {
+        let inner = detach_if(py, self.inner.set().len() > 1 << 14, || self.inner.next_epoch())
+            .or_raise()?;
+        Ok(Epoch { examples: self.examples.clone_ref(py), inner })
+    }
+
+    /// As JSON.
+    fn state(&self, py: Python) -> PyResult<String> {
+        Ok(serde_json::to_string(&interruptibly(py, |poll| self.inner.state(poll))?)
+            .expect("plain data serializes"))
+    }
+
+    fn restore(&self, py: Python, json: &str) -> PyResult<()> {
+        interruptibly(py, |poll| self.inner.restore(json, poll))
+    }
+}
+
+/// One pass over the data.
+#[pyclass(module = "ferrostep._core")]
+pub struct Epoch {
+    examples: Py<Examples>,
+    inner: data::Epoch,
+}
+
+#[pymethods]
+impl Epoch {
+    fn __iter__(slf: Bound<Self>) -> Bound<Self> {
+        slf
+    }
+
+    fn __next__(&mut self, py: Python) -> PyResult<Option<Batch>> {
+        let next =
+            detach_if(py, self.inner.is_next_long(), || self.inner.next_batch()).or_raise()?;
+        Ok(next.map(|batch| Batch {
+            examples: self.examples.clone_ref(py),
+            source: Source::Gathered(batch),
+            columns: std::array::from_fn(|_| PyOnceLock::new()),
+        }))
+    }
+}
+
+enum Source {
+    Gathered(data::Batch),
+    /// From a pickle, which holds only the batch's own rows.
+    Restored {
+        rows: Vec<usize>,
+        embedding: Py<PyAny>,
+    },
+}
+
+/// Some examples as NumPy arrays, which are the caller's to keep or change.
+///
+/// `torch.from_numpy` takes each of them without a copy.
+#[pyclass(frozen, module = "ferrostep")]
+pub struct Batch {
+    examples: Py<Examples>,
+    source: Source,
+    /// Quality, reward, weight and index. They are copies, so that keeping one does not keep the
+    /// far larger embeddings alive.
+    columns: [PyOnceLock<Py<PyAny>>; 4],
+}
+
+impl Batch {
+    fn rows(&self) -> &[usize] {
+        match &self.source {
+            Source::Gathered(batch) => batch.rows(),
+            Source::Restored { rows, .. } => rows,
+        }
+    }
+
+    fn column<T: numpy::Element>(
+        &self,
+        py: Python,
+        number: usize,
+        values: fn(&data::Batch) -> &[T],
+    ) -> &Py<PyAny> {
+        let cell = &self.columns[number];
+        if let (None, Source::Gathered(batch)) = (cell.get(py), &self.source) {
+            let _ = cell.set(py, PyArray1::from_slice(py, values(batch)).into_any().unbind());
+        }
+        cell.get(py).expect("set above, or on restoring")
+    }
+}
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new(
+        py: Python,
+        data: &Bound<PyAny>,
+        embedding: Py<PyAny>,
+        columns: [Py<PyAny>; 4],
+    ) -> PyResult<Self> {
+        let examples = data.getattr("_examples")?.cast_into::<Examples>()?;
+        let source = Source::Restored { rows: (0..examples.get().set.len()).collect(), embedding };
+        let batch = Self {
+            examples: examples.unbind(),
+            source,
+            columns: std::array::from_fn(|_| PyOnceLock::new()),
+        };
+        batch.columns.iter().zip(columns).for_each(|(cell, column)| drop(cell.set(py, column)));
+        Ok(batch)
+    }
+
+    /// float32, (rows, width).
+    #[getter]
+    fn embedding<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        match &slf.get().source {
+            Source::Restored { embedding, .. } => Ok(embedding.bind(slf.py()).clone()),
+            // SAFETY: while the batch lives, the core neither reads nor writes these values.
+            Source::Gathered(batch) => unsafe {
+                arrays::borrowed(
+                    slf.clone().into_any(),
+                    batch.embedding().as_ptr(),
+                    &[batch.rows().len(), batch.set().width()],
+                    None,
+                    true,
+                )
+            },
+        }
+    }
+
+    /// float32, (rows,).
+    #[getter]
+    fn quality(&self, py: Python) -> &Py<PyAny> {
+        self.column(py, 0, data::Batch::quality)
+    }
+
+    /// float32, (rows,): the reward, or else the quality.
+    #[getter]
+    fn reward(&self, py: Python) -> &Py<PyAny> {
+        self.column(py, 1, data::Batch::reward)
+    }
+
+    /// float32, (rows,). All 1 when sampling has already applied the weights.
+    #[getter]
+    fn weight(&self, py: Python) -> &Py<PyAny> {
+        self.column(py, 2, data::Batch::weight)
+    }
+
+    /// int64, (rows,): the rows' numbers in their set.
+    #[getter]
+    fn index(&self, py: Python) -> &Py<PyAny> {
+        self.column(py, 3, data::Batch::index)
+    }
+
+    /// The activations, or else the embedding. If rows differ in length, use `padded`.
+    #[getter]
+    fn activations<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.examples.get().matrix_of(py, VectorField::Activations, self.rows())
+    }
+
+    /// The attention, or else 64 values of 1/64. If rows differ in length, use `padded`.
+    #[getter]
+    fn attention<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.examples.get().matrix_of(py, VectorField::Attention, self.rows())
+    }
+
+    /// A list of each row's route, or None.
+    #[getter]
+    fn route<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        self.examples.get().routes_of(py, self.rows().iter().copied())
+    }
+
+    /// "activations" or "attention" padded with zeros to the longest row, and each row's length.
+    fn padded<'py>(
+        &self,
+        py: Python<'py>,
+        field: &Bound<PyAny>,
+    ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyArray1<i64>>)> {
+        self.examples.get().padded_of(py, choice("field", field)?, self.rows())
+    }
+
+    fn __len__(&self) -> usize {
+        self.rows().len()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Batch of {} rows, {} wide>", self.rows().len(), self.examples.get().set.width())
+    }
+
+    fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<impl IntoPyObject<'py> + use<'py>> {
+        let (py, batch) = (slf.py(), slf.get());
+        let own_rows = Examples::from(batch.examples.get().set.view(batch.rows().into()));
+        let data =
+            py.import("ferrostep")?.getattr("ExampleSet")?.call_method1("_wrap", (own_rows,))?;
+        let columns = [batch.quality(py), batch.reward(py), batch.weight(py), batch.index(py)]
+            .map(|column| column.clone_ref(py));
+        Ok((slf.get_type(), (data, Self::embedding(slf)?, columns)))
+    }
+}
