@@ -1,0 +1,1 @@
+"""ferrostep beside its peers. Run `make bench`."""

@@ -1,0 +1,23 @@
+"""python -m benchmarks [SUITE ...] [--only TEXT] [--banking77 TRAIN.jsonl]"""
+
+import argparse
+import importlib
+
+import ferrostep as fs
+
+from .harness import Bench
+
+SUITES = ["optimizer", "examples", "models"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", default=SUITES, help=", ".join(SUITES))
+parser.add_argument(
+    "--only", default="", help="run the cases whose name holds this; | separates several"
+)
+parser.add_argument("--banking77", help="Banking77's training set as embedded JSON Lines")
+arguments = parser.parse_args()
+
+print(f"ferrostep {fs.__version__}, {fs.simd_level()}, {fs.get_num_threads()} threads")
+bench = Bench(arguments.only, arguments.banking77)
+for suite in arguments.suites:
+    importlib.import_module(f"{__package__}.{suite}").run(bench)

@@ -1,0 +1,170 @@
+"""Training and inference, beside the same loops in JAX, PyTorch and scikit-learn."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from sklearn.linear_model import LogisticRegression
+
+import ferrostep as fs
+
+from .examples import make_examples
+from .harness import Bench, Call, measure
+
+# Input width, code width, batch size, and steps in an epoch.
+SHAPES = [
+    (64, 16, 32, 2000),
+    (384, 64, 32, 600),
+    (768, 128, 256, 60),
+    (1536, 256, 1024, 10),
+    (300, 50, 100, 200),
+]
+
+
+def _jax_epoch(x: Any, embed_dim: int, size: int) -> Call:
+    start = fs.ContinuousTokenizer(x.shape[1], embed_dim)
+    optimizer, random = optax.adamw(1e-3, weight_decay=1e-4), np.random.default_rng(0)
+    params, data = (jnp.array(start.encoder), jnp.array(start.decoder)), jnp.array(x)
+
+    @jax.jit
+    def epoch(params: Any, data: Any, order: Any) -> Any:
+        def step(carry: Any, rows: Any) -> Any:
+            (params, state), batch = carry, data[rows]
+            loss, grads = jax.value_and_grad(
+                lambda p: jnp.mean((batch @ p[0] @ p[1] - batch) ** 2)
+            )(params)
+            updates, state = optimizer.update(grads, state, params)
+            return (optax.apply_updates(params, updates), state), loss
+
+        return jax.lax.scan(step, (params, optimizer.init(params)), order)
+
+    return lambda: jax.block_until_ready(
+        epoch(params, data, random.permutation(len(x)).reshape(-1, size))
+    )
+
+
+def _torch_run(params: list[Any], loss: Any, rows: int, size: int, epochs: int) -> None:
+    optimizer = torch.optim.AdamW(params, weight_decay=1e-4, fused=True)
+    for _ in range(epochs):
+        for index in torch.randperm(rows).split(size):
+            optimizer.zero_grad()
+            loss(index).backward()
+            optimizer.step()
+
+
+def _torch_tokenizer(x: Any, embed_dim: int, size: int, epochs: int) -> Call:
+    start, data = fs.ContinuousTokenizer(x.shape[1], embed_dim), torch.tensor(x)
+
+    def run() -> None:
+        encoder, decoder = (
+            torch.tensor(w, requires_grad=True) for w in (start.encoder, start.decoder)
+        )
+
+        def loss(index: Any) -> Any:
+            batch = data.index_select(0, index)
+            return torch.nn.functional.mse_loss(batch @ encoder @ decoder, batch)
+
+        _torch_run([encoder, decoder], loss, len(x), size, epochs)
+
+    return run
+
+
+def _tokenizer(bench: Bench, width: int, embed_dim: int, size: int, steps: int) -> None:
+    data = make_examples(size * steps, width)
+    model, config = (
+        fs.ContinuousTokenizer(width, embed_dim),
+        fs.TrainingConfig(num_epochs=1, batch_size=size),
+    )
+    peers = {
+        "JAX": _jax_epoch(data.embedding, embed_dim, size),
+        "PyTorch": _torch_tokenizer(data.embedding, embed_dim, size, 1),
+    }
+    bench.compare(
+        f"{width}, {embed_dim}, {size}",
+        lambda: model.train(data, config, progress=False),
+        peers,
+        per=steps,
+    )
+
+
+def _banking77(bench: Bench, data: fs.ExampleSet) -> None:
+    x = np.array(data.embedding)
+    labels = np.unique(np.array(data.route), return_inverse=True)[1]
+    inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
+
+    def torch_router() -> None:
+        layer = torch.nn.Linear(data.width, int(labels.max()) + 1)
+
+        def loss(index: Any) -> Any:
+            return torch.nn.functional.cross_entropy(
+                layer(inputs.index_select(0, index)), targets[index]
+            )
+
+        _torch_run(list(layer.parameters()), loss, len(x), 32, 100)
+
+    def tokenizer() -> None:
+        fs.ContinuousTokenizer(data.width, 64).train(data, progress=False)
+
+    bench.compare(
+        "Banking77 tokenizer", tokenizer, {"PyTorch": _torch_tokenizer(x, 64, 32, 100)}, rounds=1
+    )
+    peers = {
+        "PyTorch": torch_router,
+        "scikit-learn": lambda: LogisticRegression(C=30).fit(x, labels),
+    }
+    bench.compare(
+        "Banking77 router", lambda: fs.Router().train(data, progress=False), peers, rounds=3
+    )
+
+
+def _inference(bench: Bench, rows: int) -> None:
+    data, once = make_examples(max(rows, 2000), 384), fs.TrainingConfig(num_epochs=1)
+    tokenizer, router, scorer = fs.ContinuousTokenizer(384, 64), fs.Router(), fs.Scorer()
+    router.train(data, once, progress=False)
+    scorer.train(data, once, progress=False)
+    x = np.array(data.embedding[:rows] if rows > 1 else data.embedding[0])
+    codes, names = tokenizer.encode(x), np.array(router.routes, dtype=object)
+    encoder, decoder, weights, bias = (
+        tokenizer.encoder,
+        tokenizer.decoder,
+        router.weights,
+        router.bias,
+    )
+
+    def softmax() -> Any:
+        logits = x @ weights + bias
+        powers = np.exp(logits - logits.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+    for name, ours, theirs in [
+        ("encode", lambda: tokenizer.encode(x), lambda: x @ encoder),
+        ("decode", lambda: tokenizer.decode(codes), lambda: codes @ decoder),
+        (
+            "router predict",
+            lambda: router.predict(x),
+            lambda: names[(x @ weights + bias).argmax(-1)],
+        ),
+        ("predict_proba", lambda: router.predict_proba(x), softmax),
+        ("scorer predict", lambda: scorer.predict(x), lambda: x @ weights + bias),
+    ]:
+        bench.compare(f"{name}, {rows:,} row{'s' * (rows > 1)}", ours, {"NumPy": theirs}, rounds=5)
+
+
+def run(bench: Bench) -> None:
+    bench.heading("Tokenizer step (input, embed, batch)")
+    for shape in SHAPES:
+        _tokenizer(bench, *shape)
+    if bench.wants("GEMM"):
+        square = np.ones((3000, 3000), np.float32)
+        print(
+            f"\nNumPy's large GEMM: {2 * 3000**3 / measure({'': lambda: square @ square})[''] / 1e9:.0f} GFLOP/s"
+        )
+    if bench.banking77:
+        bench.heading("Whole runs, default settings")
+        _banking77(bench, fs.ExampleSet.read(bench.banking77))
+    bench.heading("Inference, 384 wide")
+    for rows in (1, 100, 20_000):
+        _inference(bench, rows)
