@@ -32,7 +32,8 @@ def measure(calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1) ->
         for name, call in calls.items():
             gc.collect(1)
             time.sleep(SETTLE_SECONDS)
-            _time(call, repeats[name] // 4)
+            for _ in range(repeats[name] // 4):
+                call()
             times[name].append(_time(call, repeats[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -1,6 +1,7 @@
 """One AdamW step, through the NumPy class and the torch class."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +67,10 @@ def deepspeed(shapes: Shapes) -> Call:
     with contextlib.redirect_stdout(sys.stderr):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-        return DeepSpeedCPUAdam(_parameters(shapes), weight_decay=0.01).step
+        step = DeepSpeedCPUAdam(_parameters(shapes), weight_decay=0.01).step
+    # DeepSpeed sets this, and it makes each of torch's own steps search for a GPU driver.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    return step
 
 
 def jitted_optax(shapes: Shapes) -> Call:

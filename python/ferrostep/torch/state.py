@@ -1,5 +1,6 @@
 """Brings parameters, gradients and state into the plain form that the kernel reads."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ _FULL = ("exp_avg", "exp_avg_sq")
 _COMPACT = ("exp_avg_codes", "exp_avg_sq_codes", "block_scales")
 _ARRAYS = (*_FULL, *_COMPACT, "max_exp_avg_sq", "master")
 _SUPPORTED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_STAGGERS = itertools.cycle([1088, 2176, 3264])
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -68,8 +70,10 @@ def _zeros(like: Tensor, dtype: torch.dtype, shape: list[int] | None) -> Tensor:
     size = layout.numel() * dtype.itemsize
     if size == 0:
         return torch.zeros(layout.shape, dtype=dtype, device="cpu")
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    # Large arrays at the same offset in their pages would compete for cache sets.
+    stagger = next(_STAGGERS) if size >= 1 << 16 else 0
+    memory = np.zeros(size + 64 + stagger, np.uint8)
+    start = -memory.ctypes.data % 64 + stagger
     storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, layout.shape, layout.stride())
 

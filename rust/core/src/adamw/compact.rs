@@ -1,8 +1,8 @@
 //! 8-bit moments, in blocks of 256 elements with three f32 scales each.
 //!
 //! The second moment is coded on a grid of f32 bit patterns, so nearly logarithmically, that spans
-//! just the block's own range. The first is coded linearly after dividing by the second's root
-//! (to a power of two), which brings huge and tiny gradients to one size.
+//! just the block's own range. The first is coded linearly after dividing by the second's root,
+//! which brings huge and tiny gradients to one size.
 //!
 //! A moment often changes by less than one code in a step, and rounding to nearest would freeze it.
 //! So rounding is dithered, by a fixed low-discrepancy sequence of position and step.
@@ -15,17 +15,45 @@ pub(super) type Scales = [f32; 3];
 
 /// 2^125: leaves room to round up, and stands in for infinity and NaN.
 const TOP: u32 = 252 << 23;
-const HALF_EXPONENT: u32 = 0x3f80_0000;
-/// Adding this leaves a small number's nearest integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+/// Adding this leaves a small number in the low 16 bits, with 8 of them after the point.
+const FIXED_POINT: f32 = 49_152.0;
 
 pub fn blocks(len: usize) -> usize {
     len.div_ceil(BLOCK)
 }
 
+/// A Weyl sequence in position and step: evenly spread over either, and cheap.
+struct Dither {
+    by_position: [u32; BLOCK],
+    per_position: u32,
+    per_step: u32,
+}
+
+impl Dither {
+    const fn new(per_position: u32, per_step: u32) -> Self {
+        let (mut by_position, mut i) = ([0; BLOCK], 0);
+        while i < BLOCK {
+            by_position[i] = per_position.wrapping_mul(i as u32);
+            i += 1;
+        }
+        Self { by_position, per_position, per_step }
+    }
+
+    /// What to add to `by_position` in the block that starts at element `offset`.
+    fn phase(&self, offset: usize, step: u64) -> u32 {
+        self.per_position
+            .wrapping_mul(offset as u32)
+            .wrapping_add(self.per_step.wrapping_mul(step as u32))
+    }
+}
+
+static FIRST_DITHER: Dither = Dither::new(0x91e1_0da5, 0x6a09_e667);
+static SECOND_DITHER: Dither = Dither::new(0xc13f_a9a9, 0x9e37_79b9);
+
+/// The root of a grid point, within 6%: halving the bits halves the exponent.
 #[inline(always)]
-fn dither(position: u32, step: u64, [per_position, per_step]: [u32; 2]) -> u32 {
-    position.wrapping_mul(per_position).wrapping_add((step as u32).wrapping_mul(per_step))
+fn rough_root(code: u32, origin: u32, shift: u32) -> f32 {
+    f32::from_bits((code << (shift - 1)).wrapping_add((origin >> 1).wrapping_add(0x1fc0_0000)))
 }
 
 #[inline(always)]
@@ -35,18 +63,16 @@ pub(super) fn decode<'a, R: Real>(
     [unit, origin, spacing]: Scales,
     [first_stage, second_stage]: [&'a mut Stage; 2],
 ) -> (&'a mut [R], &'a mut [R]) {
-    let (origin, shift) = (origin.to_bits(), (spacing as u32).min(23));
-    let second = &second[..first.len()];
-    let m = first_stage.fill(first.len(), |_| R::zero());
-    let v = second_stage.fill(first.len(), |_| R::zero());
-    for i in 0..first.len() {
-        let code = u32::from(second[i]);
-        let bits = if code == 0 { 0 } else { origin.wrapping_add(code << shift) };
-        let root = f32::from_bits(((bits >> 1) & HALF_EXPONENT) + 0x2000_0000);
-        m[i] = R::round_from((f32::from(first[i]) * unit * root).into());
-        v[i] = R::round_from(f32::from_bits(bits).into());
-    }
-    (m, v)
+    let (origin, shift) = (origin.to_bits(), (spacing as u32).clamp(1, 23));
+    let m = first
+        .iter()
+        .zip(second)
+        .map(|(&m, &v)| f32::from(m) * unit * rough_root(v.into(), origin, shift));
+    let v = second.iter().map(|&code| {
+        f32::from_bits(if code == 0 { 0 } else { origin.wrapping_add(u32::from(code) << shift) })
+    });
+    let widen = |value: f32| R::round_from(value.into());
+    (first_stage.collect(m.map(widen)), second_stage.collect(v.map(widen)))
 }
 
 /// Codes one block, whose first element is number `offset` of its tensor.
@@ -58,52 +84,48 @@ pub(super) fn encode<R: Real>(
     step: u64,
     eps: f32,
 ) -> Scales {
-    let len = m.len();
-    let (v, first, second) = (&v[..len], &mut first[..len], &mut second[..len]);
-    let bits_of = |value: R| (value.into() as f32).to_bits();
+    let bits_of = |value: &R| ((*value).into() as f32).to_bits();
     let (mut low, mut high) = (u32::MAX, 0);
-    for &value in v {
+    for bits in v.iter().map(bits_of) {
         // Zero has a code of its own, and wraps out of the way here.
-        low = low.min(bits_of(value).wrapping_sub(1));
-        high = high.max(bits_of(value));
+        (low, high) = (low.min(bits.wrapping_sub(1)), high.max(bits));
     }
     // A root far below eps changes no update, so the grid need not reach it.
-    let negligible = (eps / 256.0).powi(2).max(f32::MIN_POSITIVE).to_bits();
+    let negligible = (eps / 1024.0).powi(2).max(2.0 * f32::MIN_POSITIVE).to_bits();
     let low = low.wrapping_add(1).max(negligible).min(TOP);
     let high = high.clamp(low, TOP);
     let coarse = (u32::BITS - ((high - low) >> 8).leading_zeros()).max(1);
     let shift = coarse + u32::from((high >> coarse) - (low >> coarse) > 253);
     let origin = ((low >> shift) - 1) << shift;
 
-    let mut stage = Stage::new();
-    let mut largest = 0;
-    let ratios = stage.fill(
-        len,
-        #[inline(always)]
-        |i| {
-            let noise =
-                dither((offset + i) as u32, step, [0xc13f_a9a9, 0x9e37_79b9]) >> (32 - shift);
-            let above = bits_of(v[i]).max(low).min(high) + noise - origin;
-            let code = if bits_of(v[i]) == 0 { 0 } else { above >> shift };
-            let bits = if code == 0 { 0 } else { origin + (code << shift) };
-            second[i] = code as u8;
-            let ratio =
-                m[i].into() as f32 * f32::from_bits(0x5f00_0000 - ((bits >> 1) & HALF_EXPONENT));
-            largest = ratio.abs().to_bits().max(largest);
-            ratio
-        },
+    let (mut code_stage, mut ratio_stage) = (Stage::new(), Stage::new());
+    let phase = SECOND_DITHER.phase(offset, step);
+    let codes =
+        code_stage.collect(v.iter().zip(&SECOND_DITHER.by_position).map(|(value, noise)| {
+            let dithered = bits_of(value).min(high) + (noise.wrapping_add(phase) >> (32 - shift));
+            (dithered.max(origin) - origin) >> shift
+        }));
+    // The clamps here and below change nothing, but let the compiler pack bytes in one instruction.
+    second
+        .iter_mut()
+        .zip(&*codes)
+        .for_each(|(byte, &code)| *byte = (code as i32).clamp(0, 255) as u8);
+
+    let ratios = ratio_stage.collect(
+        m.iter().zip(&*codes).map(|(&m, &code)| m.into() as f32 / rough_root(code, origin, shift)),
     );
-    let largest = f32::from_bits(largest.min(TOP));
-    if largest < 1e-30 {
-        first.fill(0);
-        return [0.0, f32::from_bits(origin), shift as f32];
+    let largest = f32::from_bits(
+        ratios.iter().fold(0, |largest, ratio| ratio.abs().to_bits().max(largest)).min(TOP),
+    );
+    let (unit, per_unit) =
+        if largest < 1e-30 { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) };
+    let phase = FIRST_DITHER.phase(offset, step);
+    for ((byte, ratio), noise) in first.iter_mut().zip(&*ratios).zip(&FIRST_DITHER.by_position) {
+        let fixed = (ratio * per_unit + FIXED_POINT).to_bits().wrapping_sub(FIXED_POINT.to_bits());
+        *byte = (fixed.wrapping_add(noise.wrapping_add(phase) >> 24) as i32 >> 8).clamp(-128, 127)
+            as i8;
     }
-    let per_unit = 126.5 / largest;
-    for i in 0..len {
-        let noise = dither((offset + i) as u32, step, [0x91e1_0da5, 0x6a09_e667]) as i32 as f32;
-        first[i] = (ratios[i] * per_unit + noise * 0.5_f32.powi(32) + ROUNDER).to_bits() as i8;
-    }
-    [largest / 126.5, f32::from_bits(origin), shift as f32]
+    [unit, f32::from_bits(origin), shift as f32]
 }
 
 /// Whole moments from their codes and scales.

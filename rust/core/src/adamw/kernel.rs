@@ -59,7 +59,8 @@ impl Coefficients<f64> {
             decay: R::round_from(self.decay),
             step_size: R::round_from(self.step_size),
             // A smaller eps could not make up for a second moment that underflowed.
-            eps: R::round_from(self.eps).max(R::min_positive_value().sqrt()),
+            eps: R::round_from(self.eps)
+                .max((R::min_positive_value() / R::round_from(self.gain2)).sqrt()),
         }
     }
 }
@@ -75,10 +76,33 @@ fn at_least<R: Real>(value: R, limit: R) -> R {
     if value > limit { value } else { limit }
 }
 
-/// One AdamW step on slices of equal length. `peak` is used only with `AMSGRAD`.
-///
 /// Each decay is a subtraction, because a factor near 1 rounds badly: in f32, 1 − 1e-7 decays 19%
 /// too fast.
+impl<R: Real> Coefficients<R> {
+    #[inline(always)]
+    fn moments(&self, grad: R, m: R, v: R) -> (R, R) {
+        let g = grad * self.gradient_scale;
+        let m = (m - self.gain1 * m) + self.gain1 * g;
+        // The limit keeps an infinite moment from turning NaN.
+        let v = (v - at_most(self.gain2 * v, R::max_value())) + self.gain2 * g * g;
+        // Left alone, a fading moment would stay subnormal, and slow, for ever.
+        let tiny = R::min_positive_value();
+        (if m.abs() < tiny { R::zero() } else { m }, if v < tiny { R::zero() } else { v })
+    }
+
+    #[inline(always)]
+    fn parameter(&self, p: R, m: R, v: R) -> R {
+        // The limit keeps a parameter of −∞, such as a mask, from turning NaN.
+        let shrink = at_least(self.decay * p, -R::max_value());
+        p - (shrink + self.step_size * m / (v.sqrt() + self.eps))
+    }
+}
+
+/// How far the moments run ahead of the parameters. Done in one go, an element's chain of operations
+/// is too long for the CPU to keep its divider busy, which costs 20%.
+const LEAD: usize = 64;
+
+/// One AdamW step on slices of equal length. `peak` is used only with `AMSGRAD`.
 #[inline(always)]
 pub(super) fn update<R: Real, const AMSGRAD: bool>(
     c: Coefficients<R>,
@@ -91,21 +115,31 @@ pub(super) fn update<R: Real, const AMSGRAD: bool>(
     let len = param.len();
     let (grad, first, second) = (&grad[..len], &mut first[..len], &mut second[..len]);
     let peak = if AMSGRAD { &mut peak[..len] } else { peak };
-    let (tiny, huge) = (R::min_positive_value(), R::max_value());
-    for i in 0..len {
-        let g = grad[i] * c.gradient_scale;
-        let m = (first[i] - c.gain1 * first[i]) + c.gain1 * g;
-        // The two limits keep an infinite moment, or a parameter of −∞ (a mask), from turning NaN.
-        let v = (second[i] - at_most(c.gain2 * second[i], huge)) + c.gain2 * g * g;
-        let shrink = at_least(c.decay * param[i], -huge);
-        let mut scale = v;
-        if AMSGRAD {
-            scale = if peak[i] > v { peak[i] } else { v };
-            peak[i] = scale;
-        }
-        param[i] = param[i] - (shrink + c.step_size * (m / (scale.sqrt() + c.eps)));
-        // Left alone, a fading moment would stay subnormal, and slow, for ever.
-        first[i] = if m.abs() < tiny { R::zero() } else { m };
-        second[i] = if v < tiny { R::zero() } else { v };
+    macro_rules! moments {
+        ($i:expr) => {
+            (first[$i], second[$i]) = c.moments(grad[$i], first[$i], second[$i]);
+            if AMSGRAD {
+                peak[$i] = at_least(peak[$i], second[$i]);
+            }
+        };
+    }
+    macro_rules! parameter {
+        ($i:expr) => {
+            param[$i] =
+                c.parameter(param[$i], first[$i], if AMSGRAD { peak[$i] } else { second[$i] });
+        };
+    }
+    let lead = LEAD.min(len);
+    for i in 0..lead {
+        moments!(i);
+    }
+    for i in 0..len - lead {
+        // SAFETY: the loop runs only if `lead` is `LEAD`. A bounds check would force a scalar tail.
+        unsafe { std::hint::assert_unchecked(i < len && i + LEAD < len) };
+        parameter!(i);
+        moments!(i + LEAD);
+    }
+    for i in len - lead..len {
+        parameter!(i);
     }
 }

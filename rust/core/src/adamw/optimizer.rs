@@ -127,8 +127,16 @@ impl AdamW {
             let (group, len) = (&options.groups[parameter.group], parameter.shape.iter().product());
             let place = |field: StateField| {
                 let len = field.own_shape(len).map_or(len, |shape| shape[0] * shape[1]);
-                let start = end.next_multiple_of(CACHE_LINE);
-                end = start + len * field.dtype(parameter.dtype).size();
+                let size = len * field.dtype(parameter.dtype).size();
+                // Arrays a power of two apart compete for the same cache sets and memory banks.
+                let stagger = match size {
+                    ..4096 => 0,
+                    4096..0x40_0000 => 5 * CACHE_LINE,
+                    _ => 4113 * CACHE_LINE,
+                };
+                let start =
+                    end.next_multiple_of(CACHE_LINE) + if size % 2048 == 0 { stagger } else { 0 };
+                end = start + size;
                 StateArray { field, bytes: start..end }
             };
             arrays.push(
@@ -166,7 +174,7 @@ impl AdamW {
     }
 
     pub fn state_bytes(&self) -> usize {
-        self.arena.len()
+        self.arrays.iter().flatten().map(|array| array.bytes.len()).sum()
     }
 
     /// Changes the options from the next step on, in anything that leaves the state's layout alone.

@@ -179,13 +179,20 @@ impl Slot {
         for start in all.clone().step_by(block) {
             let range = &(start..all.end.min(start + block));
             let scales_range = &(start / BLOCK * 3..start / BLOCK * 3 + 3);
+            if block == BLOCK {
+                // Blocks alternate between loading and computing, which leaves memory idle unless told.
+                for view in [&self.param, &self.grad, &self.first, &self.second] {
+                    view.prefetch_block(start + 2 * BLOCK);
+                }
+                self.master.iter().for_each(|view| view.prefetch_block(start + 2 * BLOCK));
+            }
             // SAFETY: the caller's promise. Each view is opened once, as its own element type.
             unsafe {
                 let mut grad = self.grad.read::<R>(range, &mut grad_stages);
                 if saturate {
                     let limit =
                         R::max_value().sqrt() / (c.gradient_scale.abs() * R::round_from(2.0));
-                    grad = s0.fill(grad.len(), |i| grad[i].min(limit).max(-limit));
+                    grad = s0.collect(grad.iter().map(|g| g.min(limit).max(-limit)));
                 }
                 let values = self.master.as_ref().unwrap_or(&self.param);
                 let param = values.open::<R>(range, s1);
@@ -250,8 +257,17 @@ impl Slot {
 /// Where a half parameter is no longer its master rounded, someone else has set it, and it wins.
 #[inline(always)]
 fn follow_outside_changes(dtype: Dtype, halves: &[u16], master: &mut [f32]) {
+    if dtype == Dtype::Bf16 {
+        // The same test without rounding: the master is within half a unit in the last place.
+        for (master, &half) in master.iter_mut().zip(halves) {
+            let wide = u32::from(half) << 16;
+            let is_close = master.to_bits().wrapping_sub(wide).wrapping_add(0x8000) <= 0x1_0000;
+            *master = if is_close { *master } else { f32::from_bits(wide) };
+        }
+        return;
+    }
     let (mut narrow_stage, mut wide_stage) = (Stage::new(), Stage::new());
-    let expected = narrow_stage.fill(halves.len(), |_| 0);
+    let expected = narrow_stage.collect(halves.iter().map(|_| 0));
     view::narrow(dtype, master, expected);
     if expected != halves {
         let actual = view::widen(dtype, halves, &mut wide_stage);

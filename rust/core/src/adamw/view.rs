@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::kernel::Real;
 use crate::error::{choice, ensure};
+use crate::runtime::memory;
 
 /// How many elements are converted or gathered at once; also the block of 8-bit moments.
 pub(super) const BLOCK: usize = 256;
@@ -23,18 +24,18 @@ impl Stage {
         Self(MaybeUninit::uninit())
     }
 
-    /// Holds `value(i)` for each `i < len`.
+    /// Holds `values`, which are at most a block.
     #[inline(always)]
-    pub fn fill<T: Copy>(&mut self, len: usize, mut value: impl FnMut(usize) -> T) -> &mut [T] {
-        assert!(len <= BLOCK && size_of::<T>() <= size_of::<f64>());
-        let start = self.0.as_mut_ptr().cast::<T>();
-        // SAFETY: the stage is aligned and large enough, and all `len` values are written first.
-        unsafe {
-            for index in 0..len {
-                start.add(index).write(value(index));
-            }
-            std::slice::from_raw_parts_mut(start, len)
+    pub fn collect<T: Copy>(&mut self, values: impl ExactSizeIterator<Item = T>) -> &mut [T] {
+        assert!(size_of::<T>() <= size_of::<f64>() && values.len() <= BLOCK);
+        let (start, mut len) = (self.0.as_mut_ptr().cast::<T>(), 0);
+        for (index, value) in (0..BLOCK).zip(values) {
+            // SAFETY: the stage is aligned, and has room for a block.
+            unsafe { start.add(index).write(value) };
+            len = index + 1;
         }
+        // SAFETY: those values have just been written.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
     }
 }
 
@@ -283,6 +284,17 @@ impl View {
         }
     }
 
+    /// Starts loading the block at element `first`, which may lie past the end.
+    #[inline(always)]
+    pub(super) fn prefetch_block(&self, first: usize) {
+        if self.is_dense() {
+            let size = self.dtype.size();
+            for offset in (0..BLOCK * size).step_by(memory::CACHE_LINE) {
+                memory::prefetch(self.start.wrapping_add(first * size + offset));
+            }
+        }
+    }
+
     /// Whether `read` copies nothing, and so takes a range of any length.
     pub(super) fn is_direct(&self) -> bool {
         self.is_dense() && !self.dtype.is_half()
@@ -312,9 +324,9 @@ impl View {
 #[inline(always)]
 pub(super) fn widen<'a>(dtype: Dtype, halves: &[u16], stage: &'a mut Stage) -> &'a [f32] {
     if dtype == Dtype::Bf16 {
-        return stage.fill(halves.len(), |i| f32::from_bits(u32::from(halves[i]) << 16));
+        return stage.collect(halves.iter().map(|&half| f32::from_bits(u32::from(half) << 16)));
     }
-    let wide = stage.fill(halves.len(), |_| 0.0);
+    let wide = stage.collect(halves.iter().map(|_| 0.0));
     bytemuck::cast_slice::<u16, f16>(halves).convert_to_f32_slice(wide);
     wide
 }
