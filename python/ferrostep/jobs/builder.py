@@ -1,0 +1,83 @@
+"""Builds the request for a job that runs ferrostep's trainer."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ferrostep import TrainingConfig
+from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters, to_hyperparameters
+from ferrostep.jobs.image import REPOSITORY
+from ferrostep.jobs.request import CreateTrainingJobRequest
+from ferrostep.jobs.rules import DEFAULT_RUNTIME_SECONDS
+
+Place: TypeAlias = str | os.PathLike[str]
+
+PLACEHOLDER_ROLE = "arn:aws:iam::000000000000:role/local"
+_METRICS = {"train:loss": "loss", "validation:loss": "validation_loss"}
+
+
+def build_request(
+    name: str,
+    model: str,
+    config: TrainingConfig | None = None,
+    *,
+    train: Place,
+    output: Place,
+    validation: Place | None = None,
+    checkpoint: Place | None = None,
+    image: str = REPOSITORY,
+    role_arn: str = PLACEHOLDER_ROLE,
+    instance_type: str = "ml.c5.xlarge",
+    instance_count: int = 1,
+    volume_gb: int = 30,
+    sharded: bool = False,
+    max_runtime_seconds: int = DEFAULT_RUNTIME_SECONDS,
+    **options: Any,
+) -> CreateTrainingJobRequest:
+    """Describe a job that trains a ``tokenizer``, ``router`` or ``scorer``.
+
+    Locations are paths or ``s3://`` URIs. The default `image` and `role_arn` serve only for
+    local runs. With `sharded`, each host gets its own part of the training files. `options` are
+    further hyperparameters, such as ``embed_dim``, and win over `config`. Set any other field
+    with the result's `replace`.
+    """
+    settings = {"model": model, **(config.to_dict() if config else {}), **options}
+    hyperparameters = to_hyperparameters(settings)
+    recipe_from_hyperparameters(hyperparameters)  # Fail here, not on a rented machine.
+    channels = [_channel("train", train, sharded=sharded)]
+    if validation is not None:
+        channels.append(_channel("validation", validation, sharded=False))
+    return CreateTrainingJobRequest(
+        training_job_name=name,
+        role_arn=role_arn,
+        hyper_parameters=hyperparameters,
+        algorithm_specification={
+            "TrainingImage": image,
+            "TrainingInputMode": "File",
+            "MetricDefinitions": [
+                {"Name": metric, "Regex": rf" {word}=(\S+)"} for metric, word in _METRICS.items()
+            ],
+        },
+        input_data_config=channels,
+        output_data_config={"S3OutputPath": _uri(output)},
+        checkpoint_config=None if checkpoint is None else {"S3Uri": _uri(checkpoint)},
+        resource_config={
+            "InstanceType": instance_type,
+            "InstanceCount": instance_count,
+            "VolumeSizeInGB": volume_gb,
+        },
+        stopping_condition={"MaxRuntimeInSeconds": max_runtime_seconds},
+    )
+
+
+def _channel(name: str, place: Place, *, sharded: bool) -> dict[str, Any]:
+    source = {
+        "S3DataType": "S3Prefix",
+        "S3Uri": _uri(place),
+        "S3DataDistributionType": "ShardedByS3Key" if sharded else "FullyReplicated",
+    }
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}
+
+
+def _uri(place: Place) -> str:
+    return place if isinstance(place, str) and "://" in place else Path(place).absolute().as_uri()

@@ -1,0 +1,35 @@
+"""Recognizes requests for ferrostep's own image, and checks what they ask of its trainer."""
+
+from collections.abc import Iterator
+
+from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters
+from ferrostep.jobs.rules import Members, channels_of, input_mode
+from ferrostep.jobs.schema import RequestError
+
+REPOSITORY = "ferrostep"
+
+
+def uses_trainer(request: Members) -> bool:
+    """Whether the job runs ferrostep's trainer: our image, with its own entry point."""
+    algorithm = request.get("AlgorithmSpecification", {})
+    last_part = algorithm.get("TrainingImage", "").partition("@")[0].rpartition("/")[2]
+    return last_part.partition(":")[0] == REPOSITORY and "ContainerEntrypoint" not in algorithm
+
+
+def trainer_faults(request: Members) -> Iterator[str]:
+    """What the trainer would reject, found before any host starts. Nothing for other programs."""
+    if not uses_trainer(request):
+        return
+    try:
+        recipe_from_hyperparameters(request.get("HyperParameters", {}))
+    except RequestError as error:
+        yield from error.faults
+    if request["AlgorithmSpecification"].get("ContainerArguments", ["train"]) != ["train"]:
+        yield "AlgorithmSpecification.ContainerArguments: the trainer takes only HyperParameters"
+    if all(channel["ChannelName"] != "train" for _, channel in channels_of(request)):
+        yield "InputDataConfig: the trainer needs a channel named train"
+    for path, channel in channels_of(request):
+        if channel["ChannelName"] not in ("train", "validation"):
+            yield f"{path}.ChannelName: the trainer reads only train and validation"
+        if input_mode(request, channel) == "Pipe":
+            yield f"{path}: the trainer reads files; use File or FastFile input mode, not Pipe"

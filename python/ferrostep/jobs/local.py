@@ -1,0 +1,246 @@
+"""Runs a training job on this machine, taking it through SageMaker's statuses."""
+
+import logging
+import shutil
+import signal
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ferrostep.jobs.artifacts import artifact_location, merge_folders, publish
+from ferrostep.jobs.channels import stage_channel
+from ferrostep.jobs.container import CHECKPOINTS, SYNCED_FOLDERS
+from ferrostep.jobs.hosts import Host, prepare_hosts
+from ferrostep.jobs.interrupts import deferred_interrupt
+from ferrostep.jobs.logs import LogFollower, Metrics
+from ferrostep.jobs.mirror import Mirror, syncing
+from ferrostep.jobs.policy import LocalPlan, plan_local
+from ferrostep.jobs.processes import ProcessGroups, describe_exit
+from ferrostep.jobs.records import JobRecord, claim
+from ferrostep.jobs.request import CreateTrainingJobRequest, members_of
+from ferrostep.jobs.rules import Members, channels_of, input_mode, runtime_limit
+from ferrostep.jobs.storage import locate
+
+GRACE_SECONDS = 120.0
+MAX_INTERRUPTIONS = 10
+# The peers of a dead host may be stuck waiting for it, so they get less time.
+_PEER_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.02
+_RETRY_PAUSE_SECONDS = 1.0
+# SIGKILL and SIGTERM, as Popen reports them and as a shell or a handler does.
+_INTERRUPTED_CODES = {-9, -15, 137, 143}
+
+logger = logging.getLogger(__name__)
+
+
+class _Outcome(NamedTuple):
+    status: str
+    message: str
+
+
+_STOPPED = _Outcome("Stopped", "The job was asked to stop")
+
+
+def run_local(
+    request: CreateTrainingJobRequest,
+    *,
+    grace_seconds: float = GRACE_SECONDS,
+    waive: Collection[str] = (),
+) -> dict[str, Any]:
+    """Run a job on this machine, wait for it, and return its description.
+
+    The description is shaped like DescribeTrainingJob's reply. A job that fails or is stopped
+    returns too, so check ``TrainingJobStatus``. Ctrl-C stops the job, keeps what it saved and
+    then raises KeyboardInterrupt. Progress and the hosts' output go to the ``ferrostep.jobs``
+    logger at level INFO.
+
+    Args:
+        grace_seconds: the time from SIGTERM to SIGKILL when the job is stopped.
+        waive: encryption settings to run without, such as ``OutputDataConfig.KmsKeyId``.
+
+    Raises:
+        ValueError: the job cannot run locally, or its name is taken. Nothing was started.
+    """
+    if not grace_seconds >= 0:
+        raise ValueError(f"the grace period must be 0 seconds or more, not {grace_seconds}")
+    members = members_of(request)
+    plan = plan_local(members, waive)
+    model_uri = artifact_location(members, "model").uri
+    with deferred_interrupt() as got_ctrl_c, claim(members) as record:
+        record.description["ModelArtifacts"] = {"S3ModelArtifacts": model_uri}
+        _Run(members, plan, record, grace_seconds, got_ctrl_c).run()
+    return record.description
+
+
+class _Run:
+    def __init__(
+        self,
+        request: Members,
+        plan: LocalPlan,
+        record: JobRecord,
+        grace: float,
+        got_ctrl_c: Callable[[], bool],
+    ) -> None:
+        self.request = request
+        self.plan = plan
+        self.record = record
+        self.grace = grace
+        self.got_ctrl_c = got_ctrl_c
+        self.work = record.folder / "work"
+        self.deadline = time.monotonic() + runtime_limit(request)
+        self.retries_left = request.get("RetryStrategy", {}).get("MaximumRetryAttempts", 0)
+        self.metrics = Metrics(request["AlgorithmSpecification"].get("MetricDefinitions", []))
+        self.attempts = 0
+        self.hosts: list[Host] = []
+        self.mirrors: list[Mirror] = []
+        self.has_unsaved_output = False
+
+    def run(self) -> None:
+        not_applied = f"Not applied locally: {', '.join(self.plan.not_applied)}"
+        self.record.enter("Starting", not_applied, logging.WARNING)
+        try:
+            outcome = self.train_until_done()
+        except KeyboardInterrupt:
+            self.finish(_Outcome("Stopped", "The job was ended without its grace period"))
+            raise
+        except (OSError, ValueError) as error:
+            kind = "InternalServerError" if isinstance(error, ConnectionError) else "ClientError"
+            outcome = _Outcome("Failed", f"{kind}: {error}")
+        self.finish(outcome)
+
+    def finish(self, outcome: _Outcome) -> None:
+        status, message = outcome
+        if self.has_unsaved_output:
+            message += f"; the job's files are kept in {self.work}"
+        self.record.description["FinalMetricDataList"] = self.metrics.final()
+        self.record.enter(status, message)
+        if not self.has_unsaved_output:
+            _clean_up(self.work)
+
+    def train_until_done(self) -> _Outcome:
+        interruptions = 0
+        while True:
+            self.with_retries(self.stage, "Starting")
+            outcome = self.reason_to_stop() or self.train()
+            if outcome.status != "Interrupted":
+                break
+            interruptions += 1
+            if interruptions > MAX_INTERRUPTIONS:
+                reason = f"interrupted {interruptions} times; at last {outcome.message}"
+                outcome = _Outcome("Failed", f"AlgorithmError: {reason}")
+                break
+            self.record.enter(*outcome)
+            self.with_retries(self.sync, "Interrupted")
+            self.has_unsaved_output = False
+            self.record.enter("Starting", "Resuming from the checkpoint")
+        if outcome.status in ("Completed", "Failed"):
+            self.record.enter("Uploading", "Saving the job's output")
+        self.with_retries(lambda: self.upload(outcome), self.record.description["SecondaryStatus"])
+        self.has_unsaved_output = False
+        return outcome
+
+    def with_retries(self, step: Callable[[], None], status: str) -> None:
+        """RetryStrategy covers faults of the platform, which here means storage, not the script."""
+        while True:
+            try:
+                return step()
+            except ConnectionError as error:
+                if not self.retries_left:
+                    raise
+                self.retries_left -= 1
+                self.record.enter(status, f"Retrying after InternalServerError: {error}")
+                time.sleep(_RETRY_PAUSE_SECONDS)
+
+    def reason_to_stop(self) -> _Outcome | None:
+        if self.got_ctrl_c() or self.record.stop_requested():
+            return _STOPPED
+        if time.monotonic() >= self.deadline:
+            return _Outcome("MaxRuntimeExceeded", "The job reached MaxRuntimeInSeconds")
+        return None
+
+    def stage(self) -> None:
+        """Give every host fresh folders, with its data and the latest checkpoint."""
+        self.record.enter("Downloading", "Fetching the input")
+        _clean_up(self.work)
+        self.attempts += 1
+        self.hosts = prepare_hosts(self.request, self.work / f"attempt-{self.attempts}")
+        for _, channel in channels_of(self.request):
+            stage_channel(
+                channel,
+                [host.layout.channel(channel["ChannelName"]) for host in self.hosts],
+                read_only=input_mode(self.request, channel) == "FastFile",
+                cancelled=self.reason_to_stop,
+            )
+        self.mirrors = []
+        for synced in SYNCED_FOLDERS:
+            if synced.member in self.request:
+                remote = locate(self.request[synced.member][synced.uri_member])
+                for host in self.hosts:
+                    self.mirrors.append(Mirror(Path(host.environment[synced.variable]), remote))
+                    if synced is CHECKPOINTS:
+                        self.mirrors[-1].restore()
+
+    def train(self) -> _Outcome:
+        logs = [LogFollower(self.log_of(host), self.metrics) for host in self.hosts]
+
+        def pause() -> None:
+            time.sleep(_POLL_SECONDS)
+            for log in logs:
+                log.advance()
+
+        with syncing(self.mirrors), ProcessGroups() as groups:
+            for host in self.hosts:
+                groups.start(host.name, self.plan.command, host.environment, self.log_of(host))
+            self.has_unsaved_output = True
+            started = (f"{name} is process {leader.pid}" for name, leader in groups.leaders.items())
+            self.record.enter("Training", ", ".join(started))
+            while not (outcome := self.outcome_of(groups) or self.reason_to_stop()):
+                pause()
+            grace = self.grace
+            if outcome.status in ("Stopped", "MaxRuntimeExceeded"):
+                self.record.enter("Stopping", f"Allowing {grace:g} s to save and exit")
+            elif outcome.status != "Interrupted":
+                grace = min(grace, _PEER_GRACE_SECONDS)
+            groups.send(signal.SIGTERM)
+            kill_time = time.monotonic() + grace
+            while groups.any_alive() and time.monotonic() < kill_time:
+                pause()
+        for log in logs:
+            log.finish()
+        return outcome
+
+    def outcome_of(self, groups: ProcessGroups) -> _Outcome | None:
+        codes = groups.exit_codes()
+        failed = [host for host in self.hosts if codes.get(host.name)]
+        if not failed:
+            finished = len(codes) == len(self.hosts)
+            return _Outcome("Completed", "The job completed") if finished else None
+        # A host that was killed is the cause; its peers only fail for want of it.
+        host = min(failed, key=lambda host: codes[host.name] not in _INTERRUPTED_CODES)
+        ending = f"{host.name} {describe_exit(codes[host.name])}"
+        if codes[host.name] in _INTERRUPTED_CODES and self.request.get("EnableManagedSpotTraining"):
+            return _Outcome("Interrupted", ending)
+        reason = host.layout.read_failure() or f"{ending}; its output is in {self.log_of(host)}"
+        return _Outcome("Failed", f"AlgorithmError: {reason}")
+
+    def log_of(self, host: Host) -> Path:
+        return self.record.folder / f"{host.name}.log"
+
+    def sync(self) -> None:
+        for mirror in self.mirrors:
+            mirror.sync()
+
+    def upload(self, outcome: _Outcome) -> None:
+        model = merge_folders(host.layout.model for host in self.hosts)
+        if model or outcome.status == "Completed":
+            publish(self.request, "model", model, self.work)
+        if output := merge_folders(host.layout.output_data for host in self.hosts):
+            publish(self.request, "output", output, self.work)
+        self.sync()
+
+
+def _clean_up(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        logger.warning("could not remove all of %s", folder)

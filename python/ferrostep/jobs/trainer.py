@@ -1,0 +1,100 @@
+"""The image's ``train`` entry point. Local runs start this same program."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ferrostep.jobs.container import (
+    BASE_VARIABLE,
+    CHECKPOINTS,
+    DEFAULT_BASE,
+    TENSORBOARD,
+    Layout,
+    SyncedFolder,
+)
+from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters
+from ferrostep.jobs.records import to_json
+from ferrostep.jobs.rules import Members
+from ferrostep.jobs.storage import files_below
+
+MODEL_FILE = "model.safetensors"
+SUMMARY_FILE = "summary.json"
+_RENDEZVOUS_PORT = "29500"
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Train as the job's folders say, and return the exit code."""
+    if list(arguments) != ["train"]:
+        print("usage: python -m ferrostep.jobs.trainer train", file=sys.stderr)
+        return 2
+    layout = Layout(Path(os.environ.get(BASE_VARIABLE, DEFAULT_BASE)))
+    try:
+        _train(layout)
+    except (ValueError, TypeError, OSError, ImportError, ArithmeticError, RuntimeError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        if layout.output.is_dir():
+            layout.failure.write_text(str(error), encoding="utf-8", errors="replace")
+        return 1
+    return 0
+
+
+def rank_variables(resources: Members) -> dict[str, str]:
+    """What ``torch.distributed`` needs to know, from a ``resourceconfig.json``."""
+    hosts = sorted(resources["hosts"])
+    variables = {
+        "RANK": str(hosts.index(resources["current_host"])),
+        "WORLD_SIZE": str(len(hosts)),
+        # A local run sets these two, since its host names are not real.
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", hosts[0]),
+        "MASTER_PORT": os.environ.get("MASTER_PORT", _RENDEZVOUS_PORT),
+    }
+    if interface := resources.get("network_interface_name"):
+        variables["GLOO_SOCKET_IFNAME"] = interface
+    return variables
+
+
+def _train(layout: Layout) -> None:
+    recipe = recipe_from_hyperparameters(layout.read_config("hyperparameters"))
+    channels = layout.read_config("inputdataconfig")
+    if "train" not in channels:
+        raise ValueError("the job has no channel named train")
+    os.environ.update(rank_variables(layout.read_config("resourceconfig")))
+    is_first = os.environ["RANK"] == "0"
+    summary = recipe.run(
+        _data_files(layout.channel("train")),
+        layout.model / MODEL_FILE,
+        validation=_data_files(layout.channel("validation")),
+        checkpoint=_folder(layout, CHECKPOINTS),
+        tensorboard=_folder(layout, TENSORBOARD),
+        sharded=channels["train"].get("S3DistributionType") == "ShardedByS3Key",
+        callback=_report if is_first else None,
+        progress=False,
+    )
+    if is_first:
+        print("final", *(f"{name}={value}" for name, value in summary["metrics"].items()))
+        layout.output_data.mkdir(parents=True, exist_ok=True)
+        (layout.output_data / SUMMARY_FILE).write_text(to_json(summary), encoding="utf-8")
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return list(files_below(folder).values())
+
+
+def _folder(layout: Layout, synced: SyncedFolder) -> Path | None:
+    if path := os.environ.get(synced.variable):
+        return Path(path)
+    default = layout.base / synced.default
+    return default if default.is_dir() else None  # SageMaker makes it only if it is synced.
+
+
+def _report(epoch: Any) -> None:
+    line = f"epoch={epoch.epoch} loss={epoch.loss}"
+    if epoch.validation_loss is not None:
+        line += f" validation_loss={epoch.validation_loss}"
+    print(line, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

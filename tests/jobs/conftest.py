@@ -1,0 +1,102 @@
+import contextlib
+import json
+import os
+import sys
+import textwrap
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+from job_support import ROLE, SAMPLES
+
+from ferrostep.jobs import CreateTrainingJobRequest, list_local, run_local, stop_local
+
+PRELUDE = """\
+import json, os, signal, subprocess, sys, time
+from pathlib import Path
+env = os.environ
+model = Path(env["SM_MODEL_DIR"])
+outside = Path(sys.argv[0]).parent
+"""
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Keep records in the test's folder, and any AWS call on loopback with dummy credentials."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "FERROSTEP_HOME": str(tmp_path / "home"),
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
+        "AWS_MAX_ATTEMPTS": "1",
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def full():
+    """A request that sets all 28 members."""
+    return json.loads((SAMPLES / "full_request.json").read_text())
+
+
+@pytest.fixture
+def script_job(tmp_path):
+    """Makes a request whose entry point is a Python script."""
+
+    def make(source="", *, name="job", algorithm=None, **members):
+        script = tmp_path / f"{name}.py"
+        script.write_text(PRELUDE + textwrap.dedent(source))
+        return CreateTrainingJobRequest(
+            training_job_name=name,
+            role_arn=ROLE,
+            algorithm_specification={
+                "TrainingImage": "example/image",
+                "TrainingInputMode": "File",
+                "ContainerEntrypoint": [sys.executable, "-S", str(script)],
+                **(algorithm or {}),
+            },
+            output_data_config={"S3OutputPath": (tmp_path / "out").as_uri()},
+        ).replace(**members)
+
+    return make
+
+
+@pytest.fixture
+def start(isolated):
+    """Runs a job in the background and returns its future."""
+    with ThreadPoolExecutor() as pool:
+        yield lambda request, **options: pool.submit(run_local, request, **options)
+        for job in list_local():
+            with contextlib.suppress(ValueError):
+                stop_local(job["TrainingJobName"])
+
+
+@pytest.fixture(scope="session")
+def moto_endpoint():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(isolated, moto_endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_endpoint)
+    return boto3.client("s3")
+
+
+@pytest.fixture
+def bucket(s3):
+    name = f"bucket-{uuid.uuid4().hex}"
+    s3.create_bucket(Bucket=name)
+    return name
