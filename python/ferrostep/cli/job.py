@@ -9,8 +9,10 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .output import add_json_flag
+
 if TYPE_CHECKING:
-    from ferrostep.jobs import CreateTrainingJobRequest
+    from ..jobs import CreateTrainingJobRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
         child = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         child.set_defaults(run=run)
-        child.add_argument("--json", action="store_true", help="print the result as JSON")
+        add_json_flag(child)
         return child
 
     validate, run, submit = add("validate", _validate), add("run", _run), add("submit", _submit)
@@ -59,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _validate(args: argparse.Namespace) -> None:
     """Check a request and list all its faults."""
-    from ferrostep.jobs import RequestError, image, policy, sagemaker
+    from ..jobs import RequestError, image, policy, sagemaker
 
     request = _read_request(args).to_boto3()
     result = {"TrainingJobName": request["TrainingJobName"], "Valid": True}
@@ -76,7 +78,7 @@ def _validate(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     """Run a job on this machine, wait, and print its description."""
-    from ferrostep.jobs import describe_local, local
+    from ..jobs import describe_local, local
 
     request = _read_request(args)
     grace = local.GRACE_SECONDS if args.grace is None else args.grace
@@ -94,7 +96,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _submit(args: argparse.Namespace) -> None:
     """Create a job on SageMaker."""
-    from ferrostep.jobs import JobNotCompletedError, submit, wait
+    from ..jobs import JobNotCompletedError, submit, wait
 
     request = _read_request(args)
     arn = submit(request)
@@ -116,7 +118,7 @@ def _describe(args: argparse.Namespace) -> None:
 
 def _stop(args: argparse.Namespace) -> None:
     """Ask a job to stop. What it has saved is kept."""
-    from ferrostep.jobs import stop, stop_local
+    from ..jobs import stop, stop_local
 
     (stop if args.sagemaker else stop_local)(args.name)
     result = {"TrainingJobName": args.name, "TrainingJobStatus": "Stopping"}
@@ -125,7 +127,7 @@ def _stop(args: argparse.Namespace) -> None:
 
 def _list(args: argparse.Namespace) -> None:
     """List jobs, newest first."""
-    from ferrostep.jobs import list_jobs, list_local
+    from ..jobs import list_jobs, list_local
 
     jobs = list_jobs() if args.sagemaker else list_local()
     if args.json:
@@ -138,27 +140,27 @@ def _list(args: argparse.Namespace) -> None:
 
 def _fetch(args: argparse.Namespace) -> None:
     """Unpack a job's model into a folder."""
-    from ferrostep.jobs import fetch_model
+    from ..jobs import fetch_model
 
     paths = [str(path) for path in fetch_model(_description(args), args.out)]
     _print(paths, None if args.json else "\n".join(paths))
 
 
 def _read_request(args: argparse.Namespace) -> "CreateTrainingJobRequest":
-    from ferrostep.jobs import CreateTrainingJobRequest
+    from ..jobs import CreateTrainingJobRequest
 
     request = CreateTrainingJobRequest.read(args.request)
     return request if args.name is None else request.replace(training_job_name=args.name)
 
 
 def _description(args: argparse.Namespace) -> dict[str, Any]:
-    from ferrostep.jobs import describe, describe_local
+    from ..jobs import describe, describe_local
 
     return describe(args.name) if args.sagemaker else describe_local(args.name)
 
 
 def _print(result: object, text: str | None = None) -> None:
-    from ferrostep.jobs.records import to_json
+    from ..jobs.records import to_json
 
     print(to_json(result) if text is None else text)
 

@@ -3,14 +3,14 @@
 Needs the ``aws`` extra, which is loaded on first use.
 """
 
-from ferrostep.jobs.artifacts import fetch_model
-from ferrostep.jobs.builder import build_request
-from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters
-from ferrostep.jobs.local import run_local
-from ferrostep.jobs.records import describe_local, list_local, stop_local
-from ferrostep.jobs.request import CreateTrainingJobRequest
-from ferrostep.jobs.sagemaker import JobNotCompletedError, describe, list_jobs, stop, submit, wait
-from ferrostep.jobs.schema import RequestError
+from .artifacts import fetch_model
+from .builder import build_request
+from .hyperparameters import recipe_from_hyperparameters
+from .local import run_local
+from .records import describe_local, list_local, stop_local
+from .request import CreateTrainingJobRequest
+from .sagemaker import JobNotCompletedError, describe, list_jobs, stop, submit, wait
+from .schema import RequestError
 
 __all__ = [
     "CreateTrainingJobRequest",

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ferrostep.jobs.rules import UNFINISHED, Members
-from ferrostep.jobs.storage import (
+from .rules import UNFINISHED, Members
+from .storage import (
     LocalLocation,
     Location,
     download_targets,

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ferrostep._extras import require
+from .._extras import require
 
 # Clients may be shared between threads, but the default session that makes them may not.
 _session_lock = threading.Lock()
@@ -25,10 +25,8 @@ def aws_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except (core.BotoCoreError, core.ClientError, transfers.Boto3Error) as error:
-        # A failed upload wraps the reply that caused it.
-        cause = error.__context__ if isinstance(error, transfers.S3UploadFailedError) else error
-        reply = getattr(cause, "response", None) or {}
+        reply = getattr(error, "response", None) or {}
         transient = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500 or isinstance(
-            cause, (core.ConnectionError, core.HTTPClientError, transfers.RetriesExceededError)
+            error, (core.ConnectionError, core.HTTPClientError, transfers.RetriesExceededError)
         )
         raise (ConnectionError if transient else OSError)(f"{subject}: {error}") from error

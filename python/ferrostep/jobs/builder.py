@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ferrostep import TrainingConfig
-from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters, to_hyperparameters
-from ferrostep.jobs.image import REPOSITORY
-from ferrostep.jobs.request import CreateTrainingJobRequest
-from ferrostep.jobs.rules import DEFAULT_RUNTIME_SECONDS
+from .._core import TrainingConfig
+from .hyperparameters import recipe_from_hyperparameters, to_hyperparameters
+from .image import REPOSITORY
+from .request import CreateTrainingJobRequest
+from .rules import DEFAULT_RUNTIME_SECONDS
 
 Place: TypeAlias = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ferrostep.jobs.rules import Members
-from ferrostep.jobs.storage import (
+from .rules import Members, is_sharded
+from .storage import (
     FILE_SCHEME,
     Location,
     S3Location,
@@ -34,10 +34,9 @@ def stage_channel(
     names = sorted(files)
     if "ShuffleConfig" in channel:
         random.Random(channel["ShuffleConfig"]["Seed"]).shuffle(names)
-    sharded = source.get("S3DataDistributionType") == "ShardedByS3Key"
     targets: dict[Path, Location] = {}
     for rank, folder in enumerate(folders):
-        share = names[rank :: len(folders)] if sharded else names
+        share = names[rank :: len(folders)] if is_sharded(channel) else names
         targets |= download_targets({name: files[name] for name in share}, folder)
 
     def fetch(target: Path) -> None:

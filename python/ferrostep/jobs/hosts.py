@@ -11,15 +11,15 @@ import sys
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ferrostep.jobs.container import (
+from .container import (
     BASE_VARIABLE,
     DEFAULT_BASE,
     SYNCED_FOLDERS,
     Layout,
     SyncedFolder,
 )
-from ferrostep.jobs.records import local_arn
-from ferrostep.jobs.rules import Members, channels_of, input_mode
+from .records import local_arn
+from .rules import Members, channels_of, input_mode
 
 LOOPBACK_ADDRESS = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"

@@ -6,8 +6,8 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from ferrostep.jobs.schema import RequestError, suggestion
-from ferrostep.recipe import Recipe
+from ..recipe import Recipe
+from .schema import RequestError, suggestion
 
 # Added by the SageMaker SDK and by tuning jobs, for their own use.
 _RESERVED_PREFIXES = ("sagemaker_", "_tuning_")

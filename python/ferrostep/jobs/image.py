@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters
-from ferrostep.jobs.rules import Members, channels_of, input_mode
-from ferrostep.jobs.schema import RequestError
+from .hyperparameters import recipe_from_hyperparameters
+from .rules import Members, channels_of, input_mode, is_sharded
+from .schema import RequestError
 
 REPOSITORY = "ferrostep"
 
@@ -26,8 +26,11 @@ def trainer_faults(request: Members) -> Iterator[str]:
         yield from error.faults
     if request["AlgorithmSpecification"].get("ContainerArguments", ["train"]) != ["train"]:
         yield "AlgorithmSpecification.ContainerArguments: the trainer takes only HyperParameters"
-    if all(channel["ChannelName"] != "train" for _, channel in channels_of(request)):
+    sharded = {item["ChannelName"]: is_sharded(item) for _, item in channels_of(request)}
+    if "train" not in sharded:
         yield "InputDataConfig: the trainer needs a channel named train"
+    elif sharded.get("validation") and not sharded["train"]:
+        yield "InputDataConfig: validation can be ShardedByS3Key only if train is too"
     for path, channel in channels_of(request):
         if channel["ChannelName"] not in ("train", "validation"):
             yield f"{path}.ChannelName: the trainer reads only train and validation"

@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ferrostep.jobs.artifacts import artifact_location, merge_folders, publish
-from ferrostep.jobs.channels import stage_channel
-from ferrostep.jobs.container import CHECKPOINTS, SYNCED_FOLDERS
-from ferrostep.jobs.hosts import Host, prepare_hosts
-from ferrostep.jobs.interrupts import deferred_interrupt
-from ferrostep.jobs.logs import LogFollower, Metrics
-from ferrostep.jobs.mirror import Mirror, syncing
-from ferrostep.jobs.policy import LocalPlan, plan_local
-from ferrostep.jobs.processes import ProcessGroups, describe_exit
-from ferrostep.jobs.records import JobRecord, claim
-from ferrostep.jobs.request import CreateTrainingJobRequest, members_of
-from ferrostep.jobs.rules import Members, channels_of, input_mode, runtime_limit
-from ferrostep.jobs.storage import locate
+from .artifacts import artifact_location, merge_folders, publish
+from .channels import stage_channel
+from .container import CHECKPOINTS, SYNCED_FOLDERS
+from .hosts import Host, prepare_hosts
+from .interrupts import deferred_interrupt
+from .logs import LogFollower, Metrics
+from .mirror import Mirror, syncing
+from .policy import LocalPlan, plan_local
+from .processes import ProcessGroups, describe_exit
+from .records import JobRecord, claim
+from .request import CreateTrainingJobRequest, members_of
+from .rules import Members, channels_of, input_mode, runtime_limit
+from .storage import locate
 
 GRACE_SECONDS = 120.0
 MAX_INTERRUPTIONS = 10

@@ -11,13 +11,13 @@ import shutil
 import sys
 from collections.abc import Collection, Iterator
 
-from ferrostep.jobs.hosts import instance_count, variable_suffix
-from ferrostep.jobs.image import REPOSITORY, trainer_faults, uses_trainer
-from ferrostep.jobs.logs import compile_metric
-from ferrostep.jobs.processes import ISOLATION_COMMAND, isolation_fault
-from ferrostep.jobs.rules import Members, channels_of, input_mode
-from ferrostep.jobs.schema import RequestError
-from ferrostep.jobs.storage import uris_in
+from .hosts import instance_count, variable_suffix
+from .image import REPOSITORY, trainer_faults, uses_trainer
+from .logs import compile_metric
+from .processes import ISOLATION_COMMAND, isolation_fault
+from .rules import Members, channels_of, input_mode
+from .schema import RequestError
+from .storage import uris_in
 
 MAX_LOCAL_HOSTS = 64
 
@@ -169,9 +169,9 @@ def _host_faults(request: Members) -> Iterator[str]:
     if not uses_trainer(request):
         return
     if count > 1 and not importlib.util.find_spec("torch"):
-        yield "ResourceConfig.InstanceCount: several hosts need pip install 'ferrostep[torch]'"
+        yield "ResourceConfig.InstanceCount: several hosts need the extra ferrostep[torch]"
     if "TensorBoardOutputConfig" in request and not importlib.util.find_spec("tensorboardX"):
-        yield "TensorBoardOutputConfig: needs pip install 'ferrostep[plot]'"
+        yield "TensorBoardOutputConfig: needs the extra ferrostep[plot]"
 
 
 def _security_faults(request: Members, waive: Collection[str]) -> Iterator[str]:

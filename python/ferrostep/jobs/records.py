@@ -15,10 +15,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
-from ferrostep._files import replacing
-from ferrostep.jobs.request import redacted
-from ferrostep.jobs.rules import UNFINISHED, Members, runtime_limit
-from ferrostep.jobs.schema import operation
+from .._files import replacing
+from .request import redacted
+from .rules import UNFINISHED, Members, runtime_limit
+from .schema import operation
 
 RECORD_VERSION = 1
 _RECORD, _LOCK, _STOP = "job.json", "runner.lock", "stop"

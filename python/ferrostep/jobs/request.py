@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ferrostep.jobs.rules import Members, cross_field_faults
-from ferrostep.jobs.schema import RequestError, normalize, snake_case
+from .rules import Members, cross_field_faults
+from .schema import RequestError, normalize, snake_case
 
 MAX_REQUEST_BYTES = 4 << 20
 REDACTED = "<redacted>"

@@ -39,6 +39,12 @@ def input_mode(request: Members, channel: Members) -> str:
     return str(channel.get("InputMode", default))
 
 
+def is_sharded(channel: Members) -> bool:
+    """Whether each host gets only a part of the channel's files."""
+    source = channel["DataSource"].get("S3DataSource", {})
+    return bool(source.get("S3DataDistributionType") == "ShardedByS3Key")
+
+
 def runtime_limit(request: Members) -> int:
     """The seconds for which the job may run."""
     stopping = request.get("StoppingCondition", {})

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ferrostep.jobs.aws import aws_errors, client_for
-from ferrostep.jobs.container import DEFAULT_BASE, SYNCED_FOLDERS
-from ferrostep.jobs.image import trainer_faults, uses_trainer
-from ferrostep.jobs.request import REDACTED, CreateTrainingJobRequest, members_of, redacted
-from ferrostep.jobs.rules import UNFINISHED, Members
-from ferrostep.jobs.schema import RequestError
-from ferrostep.jobs.storage import FILE_SCHEME, uris_in
+from .aws import aws_errors, client_for
+from .container import DEFAULT_BASE, SYNCED_FOLDERS
+from .image import trainer_faults, uses_trainer
+from .request import REDACTED, CreateTrainingJobRequest, members_of, redacted
+from .rules import UNFINISHED, Members
+from .schema import RequestError
+from .storage import FILE_SCHEME, uris_in
 
 logger = logging.getLogger(__name__)
 

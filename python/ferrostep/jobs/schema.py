@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ferrostep._extras import require
+from .._extras import require
 
 MAX_FAULTS = 100
 _MAX_QUOTED = 80

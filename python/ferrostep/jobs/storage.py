@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from ferrostep._files import replacing
-from ferrostep.jobs.aws import aws_errors, client_for
+from .._files import replacing
+from .aws import aws_errors, client_for
 
 FILE_SCHEME = "file://"
 S3_SCHEME = "s3://"
@@ -96,8 +96,9 @@ class S3Location:
 
     def upload(self, source: Path) -> None:
         """Replace this object by a copy of `source`."""
-        with aws_errors(self.uri):
-            self.client.upload_file(str(source), self.bucket, self.key)
+        # upload_file reopens the path for each part, and would mix two versions of a checkpoint.
+        with source.open("rb") as file, aws_errors(self.uri):
+            self.client.upload_fileobj(file, self.bucket, self.key)
 
     def delete(self) -> None:
         """Remove this object if it exists."""

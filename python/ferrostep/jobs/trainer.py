@@ -1,12 +1,16 @@
 """The image's ``train`` entry point. Local runs start this same program."""
 
+import contextlib
+import json
 import os
+import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from ferrostep.jobs.container import (
+from .._extras import require
+from ..training import Epoch
+from .container import (
     BASE_VARIABLE,
     CHECKPOINTS,
     DEFAULT_BASE,
@@ -14,10 +18,9 @@ from ferrostep.jobs.container import (
     Layout,
     SyncedFolder,
 )
-from ferrostep.jobs.hyperparameters import recipe_from_hyperparameters
-from ferrostep.jobs.records import to_json
-from ferrostep.jobs.rules import Members
-from ferrostep.jobs.storage import files_below
+from .hosts import LOOPBACK_ADDRESS
+from .hyperparameters import recipe_from_hyperparameters
+from .rules import Members
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
@@ -62,24 +65,49 @@ def _train(layout: Layout) -> None:
         raise ValueError("the job has no channel named train")
     os.environ.update(rank_variables(layout.read_config("resourceconfig")))
     is_first = os.environ["RANK"] == "0"
-    summary = recipe.run(
-        _data_files(layout.channel("train")),
-        layout.model / MODEL_FILE,
-        validation=_data_files(layout.channel("validation")),
-        checkpoint=_folder(layout, CHECKPOINTS),
-        tensorboard=_folder(layout, TENSORBOARD),
-        sharded=channels["train"].get("S3DistributionType") == "ShardedByS3Key",
-        callback=_report if is_first else None,
-        progress=False,
-    )
+    with _loopback_store():
+        summary = recipe.run(
+            _channel(layout, "train"),
+            layout.model / MODEL_FILE,
+            validation=_channel(layout, "validation"),
+            checkpoint=_folder(layout, CHECKPOINTS),
+            tensorboard=_folder(layout, TENSORBOARD),
+            sharded=channels["train"].get("S3DistributionType") == "ShardedByS3Key",
+            callback=_report if is_first else None,
+            progress=False,
+        )
     if is_first:
         print("final", *(f"{name}={value}" for name, value in summary["metrics"].items()))
         layout.output_data.mkdir(parents=True, exist_ok=True)
-        (layout.output_data / SUMMARY_FILE).write_text(to_json(summary), encoding="utf-8")
+        finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
+        (layout.output_data / SUMMARY_FILE).write_text(json.dumps(finite), encoding="utf-8")
 
 
-def _data_files(folder: Path) -> list[Path]:
-    return list(files_below(folder).values())
+@contextlib.contextmanager
+def _loopback_store() -> Iterator[None]:
+    """Serve a local job's rendezvous on loopback alone.
+
+    torch would listen on every interface, whatever MASTER_ADDR says, but it shares a server that
+    this process already has on the port.
+    """
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = None
+    if (
+        address == LOOPBACK_ADDRESS
+        and os.environ["RANK"] == "0"
+        and os.environ["WORLD_SIZE"] != "1"
+    ):
+        listener = socket.create_server((address, port))
+        store = require("torch.distributed", "torch").TCPStore(
+            address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        )
+    yield
+    del store
+
+
+def _channel(layout: Layout, name: str) -> list[Path]:
+    folder = layout.channel(name)
+    return [folder] if folder.is_dir() else []  # A host with no share may get no folder.
 
 
 def _folder(layout: Layout, synced: SyncedFolder) -> Path | None:
@@ -89,7 +117,7 @@ def _folder(layout: Layout, synced: SyncedFolder) -> Path | None:
     return default if default.is_dir() else None  # SageMaker makes it only if it is synced.
 
 
-def _report(epoch: Any) -> None:
+def _report(epoch: Epoch) -> None:
     line = f"epoch={epoch.epoch} loss={epoch.loss}"
     if epoch.validation_loss is not None:
         line += f" validation_loss={epoch.validation_loss}"
