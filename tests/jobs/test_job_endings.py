@@ -90,6 +90,16 @@ def test_a_dead_host_fails_the_job_without_waiting_for_the_rest(script_job):
     assert "algo-2 was killed by signal 9" in job["FailureReason"]
 
 
+def test_the_failure_reason_covers_every_host_that_failed(script_job):
+    source = """
+        Path(env["SM_OUTPUT_DIR"], "failure").write_text(env["SM_CURRENT_HOST"] + "!" * 2000)
+        sys.exit(1)
+    """
+    job = run_local(script_job(source, resource_config={"InstanceCount": 2}))
+    assert "algo-1!" in job["FailureReason"]
+    assert "algo-2!" in job["FailureReason"]
+
+
 def test_an_interrupted_spot_job_resumes_from_its_checkpoint(script_job, start, tmp_path):
     source = """
         step = Path(env["FERROSTEP_CHECKPOINT_DIR"], "step")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .artifacts import artifact_location, merge_folders, publish
 from .channels import stage_channel
-from .container import CHECKPOINTS, SYNCED_FOLDERS
+from .container import CHECKPOINTS, FAILURE_CHARACTERS, SYNCED_FOLDERS
 from .hosts import Host, prepare_hosts
 from .interrupts import deferred_interrupt
 from .logs import LogFollower, Metrics
@@ -26,7 +26,9 @@ GRACE_SECONDS = 120.0
 MAX_INTERRUPTIONS = 10
 # The peers of a dead host may be stuck waiting for it, so they get less time.
 _PEER_GRACE_SECONDS = 5.0
+_SETTLE_SECONDS = 2.0
 _POLL_SECONDS = 0.02
+_MIN_REASON_CHARACTERS = 200
 _RETRY_PAUSE_SECONDS = 1.0
 # SIGKILL and SIGTERM, as Popen reports them and as a shell or a handler does.
 _INTERRUPTED_CODES = {-9, -15, 137, 143}
@@ -212,17 +214,25 @@ class _Run:
 
     def outcome_of(self, groups: ProcessGroups) -> _Outcome | None:
         codes = groups.exit_codes()
-        failed = [host for host in self.hosts if codes.get(host.name)]
-        if not failed:
+        if not any(codes.values()):
             finished = len(codes) == len(self.hosts)
             return _Outcome("Completed", "The job completed") if finished else None
-        # A host that was killed is the cause; its peers only fail for want of it.
-        host = min(failed, key=lambda host: codes[host.name] not in _INTERRUPTED_CODES)
-        ending = f"{host.name} {describe_exit(codes[host.name])}"
-        if codes[host.name] in _INTERRUPTED_CODES and self.request.get("EnableManagedSpotTraining"):
-            return _Outcome("Interrupted", ending)
-        reason = host.layout.read_failure() or f"{ending}; its output is in {self.log_of(host)}"
-        return _Outcome("Failed", f"AlgorithmError: {reason}")
+        # The first host to exit may only have lost its peer, whose own exit tells the cause.
+        settled = time.monotonic() + _SETTLE_SECONDS
+        while len(codes := groups.exit_codes()) < len(self.hosts) and time.monotonic() < settled:
+            time.sleep(_POLL_SECONDS)
+        killed = [host for host in self.hosts if codes.get(host.name) in _INTERRUPTED_CODES]
+        if killed and self.request.get("EnableManagedSpotTraining"):
+            name = killed[0].name
+            return _Outcome("Interrupted", f"{name} {describe_exit(codes[name])}")
+        failed = killed or [host for host in self.hosts if codes.get(host.name)]
+        reasons = dict.fromkeys(self.failure_of(host, codes[host.name]) for host in failed)
+        share = max(FAILURE_CHARACTERS // len(reasons), _MIN_REASON_CHARACTERS)
+        return _Outcome("Failed", "AlgorithmError: " + "\n".join(text[:share] for text in reasons))
+
+    def failure_of(self, host: Host, code: int) -> str:
+        ending = f"{host.name} {describe_exit(code)}; its output is in {self.log_of(host)}"
+        return host.layout.read_failure() or ending
 
     def log_of(self, host: Host) -> Path:
         return self.record.folder / f"{host.name}.log"

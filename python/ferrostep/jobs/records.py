@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from .._files import replacing
+from .container import FAILURE_CHARACTERS
 from .request import redacted
 from .rules import UNFINISHED, Members, runtime_limit
 from .schema import operation
@@ -168,7 +169,7 @@ def _transition(description: dict[str, Any], status: str, message: str, now: dat
     if status == "Downloading":
         description.setdefault("TrainingStartTime", now)
     if status == "Failed":
-        description["FailureReason"] = message[:1024]
+        description["FailureReason"] = message[:FAILURE_CHARACTERS]
     if primary not in UNFINISHED:
         transitions[-1]["EndTime"] = description["TrainingEndTime"] = now
         elapsed = now - description.get("TrainingStartTime", now)

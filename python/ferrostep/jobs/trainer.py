@@ -92,11 +92,8 @@ def _loopback_store() -> Iterator[None]:
     """
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = None
-    if (
-        address == LOOPBACK_ADDRESS
-        and os.environ["RANK"] == "0"
-        and os.environ["WORLD_SIZE"] != "1"
-    ):
+    is_server = os.environ["RANK"] == "0" and os.environ["WORLD_SIZE"] != "1"
+    if is_server and address == LOOPBACK_ADDRESS:
         listener = socket.create_server((address, port))
         store = require("torch.distributed", "torch").TCPStore(
             address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
