@@ -7,7 +7,7 @@ import ferrostep as fs
 
 from .harness import Bench
 
-SUITES = ["optimizer", "examples", "models"]
+SUITES = ["optimizer", "examples", "models", "everyday", "jobs"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", default=SUITES, help=", ".join(SUITES))

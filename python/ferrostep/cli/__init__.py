@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from .._core import __version__
-from . import data, model, train
+from . import data, job, model, train
 from .output import printable
 
 _USER_ERRORS = (
@@ -33,6 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("predict", model.add_predict_arguments, "print a model's result for each example"),
         ("inspect", data.add_inspect_arguments, "describe examples or a model"),
         ("convert", data.add_convert_arguments, "write examples in another format"),
+        ("job", job.add_arguments, "run training jobs here or on SageMaker"),
     ]:
         add_arguments(commands.add_parser(name, help=text, description=text))
     return parser

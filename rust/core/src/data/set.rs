@@ -192,6 +192,14 @@ impl ExampleSet {
         }
     }
 
+    /// Starts loading these columns of the row's vector.
+    #[inline]
+    pub(crate) fn prefetch(&self, field: VectorField, row: usize, columns: std::ops::Range<usize>) {
+        let start = self.vector(field, row).as_ptr();
+        let lines = columns.clone().step_by(memory::CACHE_LINE / size_of::<f32>());
+        lines.chain([columns.end.wrapping_sub(1)]).for_each(|at| memory::prefetch(start.wrapping_add(at)));
+    }
+
     /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector
     /// leaves the rest of its row as it was.
     #[inline]
@@ -203,16 +211,12 @@ impl ExampleSet {
         width: usize,
         out: &mut [f32],
     ) {
-        const FLOATS_PER_LINE: usize = memory::CACHE_LINE / size_of::<f32>();
         // The hardware follows a row once it has begun, but cannot guess where the next one starts.
         let ahead = (1024 / width.max(1)).clamp(2, 16);
+        let prefetch = |row: usize| self.prefetch(field, row, from..from + width.min(128));
+        rows.iter().take(ahead).for_each(|&row| prefetch(row));
         for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(width.max(1))).enumerate() {
-            if let Some(&later) = rows.get(at + ahead) {
-                let start = self.vector(field, later).as_ptr().wrapping_add(from);
-                for offset in (0..width.min(8 * FLOATS_PER_LINE)).step_by(FLOATS_PER_LINE) {
-                    memory::prefetch(start.wrapping_add(offset));
-                }
-            }
+            rows.get(at + ahead).into_iter().for_each(|&later| prefetch(later));
             let vector = &self.vector(field, row)[from..];
             let len = vector.len().min(width);
             out[..len].copy_from_slice(&vector[..len]);
