@@ -139,7 +139,9 @@ def conformed(
     state = {name: value for name, value in saved.items() if name not in _ARRAYS}
     step = saved.get("step", 0.0)
     if copy or not isinstance(step, Tensor) or step.dtype not in (torch.float32, torch.float64):
-        state["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+        is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+        step_type = torch.float64 if is_double else torch.float32
+        state["step"] = torch.tensor(float(step), dtype=step_type, device="cpu")
     for name, type_name, shape in layout:
         dtype: torch.dtype = getattr(torch, type_name)
         like = real if name in _COMPACT else param
