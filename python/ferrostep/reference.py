@@ -151,7 +151,7 @@ def default_tolerance(dtype: DTypeLike, steps: int = _PROBE_STEPS) -> float:
     kind = np.dtype(dtype)
     if kind not in (np.float32, np.float64):
         raise TypeError(f"there is no default tolerance for {kind}; give `tolerance`")
-    return max(steps, _PROBE_STEPS) * float(np.finfo(kind).eps)
+    return max(steps, _PROBE_STEPS) * float(np.finfo(kind.name).eps)
 
 
 def compare(

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from .._core import __version__
-from . import data, job, model, train
+from . import data, job, model, parity, train
 from .output import printable
 
 _USER_ERRORS = (
@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("inspect", data.add_inspect_arguments, "describe examples or a model"),
         ("convert", data.add_convert_arguments, "write examples in another format"),
         ("job", job.add_arguments, "run training jobs here or on SageMaker"),
+        ("parity", parity.add_arguments, "check this machine against the reference and originals"),
     ]:
         add_arguments(commands.add_parser(name, help=text, description=text))
     return parser
