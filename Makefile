@@ -39,3 +39,9 @@ bench: $(VENV)/.test $(VENV)/.bench build
 
 clean:
 	rm -rf $(VENV) target build dist python/ferrostep/_core*.so
+
+# Builds the published crates and checks against them, torch and optax, live.
+.PHONY: parity
+parity: $(VENV)/.test build
+	$(BIN)/python -m pip install --quiet jax optax
+	$(BIN)/python -m pytest tests/parity/test_*.py tests/parity/live_*.py
