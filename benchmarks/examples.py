@@ -135,7 +135,8 @@ def _peak_memory(folder: Path) -> None:
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, path])) * 1024
     arrays = len(data) * (data.width + 3) * 4
     print(
-        f"\nReading {path.stat().st_size / 1e9:.2f} GB into {arrays / 1e6:.0f} MB of arrays: the process peaks at {peak / 1e6:.0f} MB"
+        f"\nReading {path.stat().st_size / 1e9:.2f} GB into {arrays / 1e6:.0f} MB of arrays: "
+        f"the process peaks at {peak / 1e6:.0f} MB"
     )
 
 

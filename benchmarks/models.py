@@ -159,9 +159,8 @@ def run(bench: Bench) -> None:
         _tokenizer(bench, *shape)
     if bench.wants("GEMM"):
         square = np.ones((3000, 3000), np.float32)
-        print(
-            f"\nNumPy's large GEMM: {2 * 3000**3 / measure({'': lambda: square @ square})[''] / 1e9:.0f} GFLOP/s"
-        )
+        seconds = measure({"GEMM": lambda: square @ square})["GEMM"]
+        print(f"\nNumPy's large GEMM: {2 * 3000**3 / seconds / 1e9:.0f} GFLOP/s")
     if bench.banking77:
         bench.heading("Whole runs, default settings")
         _banking77(bench, fs.ExampleSet.read(bench.banking77))

@@ -65,7 +65,7 @@ class Model:
             data: An `ExampleSet`; for the tokenizer, also a 2-D array.
             config: The optimizer's settings, the epochs and the batch size.
             batching: If given, it decides the batch size, epochs, order and early stopping.
-            validation: Data whose loss is measured after each epoch, and decides early stopping.
+            validation: Data whose loss, measured after each epoch, decides early stopping.
             checkpoint: A folder to save to, and to resume from if it holds this same run.
             callback: Called with an `Epoch` after each. It may raise `StopIteration` to end the run.
             progress: Whether to show a bar; by default, only in a terminal or a notebook.
@@ -73,7 +73,7 @@ class Model:
             schedule: Warm-up and decay of the learning rate.
             max_grad_norm: Scale the gradient so that its norm is at most this.
             tensorboard: A folder for TensorBoard logs. Needs the `plot` extra.
-            distributed: Share each batch among the ranks of `torch.distributed`'s default group.
+            distributed: Share each batch among `torch.distributed`'s default group.
             sharded: With `distributed`: each rank's `data` is its own part, not the whole.
         """
         if callback is not None and not callable(callback):

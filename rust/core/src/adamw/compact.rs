@@ -114,6 +114,14 @@ pub(super) fn encode<R: Real>(
     let ratios = ratio_stage.collect(
         m.iter().zip(&*codes).map(|(&m, &code)| m.into() as f32 / rough_root(code, origin, shift)),
     );
+    if high == TOP {
+        // An infinite second moment stops its element. Coded as finite, it needs no momentum to do so.
+        ratios
+            .iter_mut()
+            .zip(v)
+            .filter(|(_, v)| !f32::from_bits(bits_of(v)).is_finite())
+            .for_each(|(ratio, _)| *ratio = 0.0);
+    }
     let largest = f32::from_bits(
         ratios.iter().fold(0, |largest, ratio| ratio.abs().to_bits().max(largest)).min(TOP),
     );

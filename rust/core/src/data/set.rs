@@ -197,7 +197,9 @@ impl ExampleSet {
     pub(crate) fn prefetch(&self, field: VectorField, row: usize, columns: std::ops::Range<usize>) {
         let start = self.vector(field, row).as_ptr();
         let lines = columns.clone().step_by(memory::CACHE_LINE / size_of::<f32>());
-        lines.chain([columns.end.wrapping_sub(1)]).for_each(|at| memory::prefetch(start.wrapping_add(at)));
+        lines
+            .chain([columns.end.wrapping_sub(1)])
+            .for_each(|at| memory::prefetch(start.wrapping_add(at)));
     }
 
     /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import ferrostep as fs
+
+from support import normal
+
+
+def both_ways(grads, **options):
+    params = [np.zeros(grads.shape[1], np.float32) for _ in range(2)]
+    for param, moments in zip(params, [None, "8bit"], strict=True):
+        optimizer = fs.AdamW(param, moments=moments, weight_decay=0, **options)
+        for grad in grads:
+            optimizer.step(grad)
+    return params
+
+
+def test_takes_a_quarter_of_the_memory():
+    full, compact = (fs.AdamW(normal(100_000), moments=kind).state_bytes for kind in (None, "8bit"))
+    assert compact / full < 0.26
+
+
+def test_tracks_full_moments_on_noisy_gradients():
+    full, compact = both_ways(normal(3000, 1024) + normal(1024, seed=1) * np.float32(0.3))
+    assert np.linalg.norm(compact - full) < 0.02 * np.linalg.norm(full)
+
+
+@pytest.mark.parametrize("scales", [(1e3, 1e-3, 0), (1e15, 1, 1e-7, 0), (1e6, 1e-6, 1e-30, 0)])
+def test_one_block_may_mix_huge_tiny_and_zero_gradients(scales):
+    scale = np.resize(np.float32(scales), 256)
+    full, compact = both_ways((1 + normal(500, 256) / 2) * scale)
+    assert not compact[scale == 0].any()
+    # The widest range leaves one code to an octave, so elements scatter around the right mean.
+    ratios = compact[scale > 1e-20] / full[scale > 1e-20]
+    assert 0.5 < ratios.min() < ratios.max() < 2 and np.median(ratios) == pytest.approx(1, abs=0.1)
+    assert abs(compact[scale <= 1e-20]).max() < 1e-6
+
+
+def test_the_second_moment_keeps_decaying():
+    """It changes by less than a code a step. Frozen, it would keep later steps far too small."""
+    grads = np.ones((4000, 256), np.float32)
+    grads[500:, 1:] = 0.01
+    full, compact = both_ways(grads)
+    assert compact == pytest.approx(full, rel=0.05)
+
+
+def test_momentum_dies_out_beside_active_neighbours():
+    param, grad = np.zeros(256, np.float32), np.ones(256, np.float32)
+    optimizer = fs.AdamW(param, moments="8bit", weight_decay=0)
+    for step in range(600):
+        grad[1:] = step < 10
+        optimizer.step(grad)
+        if step == 300:
+            rested = param[1:].copy()
+    assert (param[1:] == rested).all()
+
+
+@pytest.mark.parametrize("spike", [np.nan, np.inf, 1e30])
+def test_an_unchecked_spike_affects_only_its_own_element(spike):
+    grads = np.ones((20, 256), np.float32)
+    grads[3, 0] = spike
+    full, compact = both_ways(grads, check_finite=False)
+    assert compact[0] == pytest.approx(full[0], rel=0.01, nan_ok=True)
+    assert compact[1:].mean() == pytest.approx(full[1:].mean(), rel=0.1)

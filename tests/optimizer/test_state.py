@@ -1,0 +1,100 @@
+import copy
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import ferrostep as fs
+
+from support import normal, python
+
+KINDS = [
+    (np.float32, {}),
+    (np.float64, {"amsgrad": True, "max_grad_norm": 1}),
+    (ml_dtypes.bfloat16, {"schedule": fs.Schedule(3, "cosine", 9)}),
+    (np.float32, {"moments": "8bit"}),
+]
+
+
+@pytest.mark.parametrize(("dtype", "options"), KINDS)
+@pytest.mark.parametrize("route", ["dict", "file", "pickle", "deepcopy"])
+def test_a_copy_continues_bit_for_bit(dtype, options, route, tmp_path):
+    param, grads = normal(700, dtype=dtype), normal(10, 700, seed=1, dtype=dtype)
+    optimizer = fs.AdamW({"w": param}, learning_rate=0.01, **options)
+    for grad in grads[:5]:
+        optimizer.step({"w": grad})
+    other = fs.AdamW({"w": param.copy()}, **options)
+    if route == "dict":
+        other.load_state_dict(optimizer.state_dict())
+    elif route == "file":
+        optimizer.save(tmp_path / "state")
+        other.load(tmp_path / "state")
+    else:
+        other = (
+            pickle.loads(pickle.dumps(optimizer)) if route == "pickle" else copy.deepcopy(optimizer)
+        )
+    for each in (optimizer, other):
+        for grad in grads[5:]:
+            each.step({"w": grad})
+    assert other.params["w"].tobytes() == param.tobytes()
+    assert not np.shares_memory(other.params["w"], param)
+
+
+def test_resuming_in_a_new_process(tmp_path):
+    param, grads = normal(9), normal(10, 9, seed=1)
+    optimizer = fs.AdamW(param)
+    for step, grad in enumerate(grads):
+        if step == 5:
+            optimizer.save(tmp_path / "state")
+            np.save(tmp_path / "param", param)
+        optimizer.step(grad)
+    code = """
+        import sys, numpy as np, ferrostep as fs, support
+        param = np.load(sys.argv[1] + "/param.npy")
+        optimizer = fs.AdamW(param)
+        optimizer.load(sys.argv[1] + "/state")
+        for grad in support.normal(10, 9, seed=1)[5:]:
+            optimizer.step(grad)
+        print(param.tobytes().hex())
+    """
+    assert python(code, tmp_path) == param.tobytes().hex()
+
+
+def test_half_parameters_have_f32_state_that_safetensors_opens(tmp_path):
+    fs.AdamW(normal(2, 3, dtype=ml_dtypes.bfloat16)).save(tmp_path / "state")
+    arrays = safetensors.numpy.load_file(tmp_path / "state")
+    assert {name: (array.dtype, array.shape) for name, array in arrays.items()} == dict.fromkeys(
+        ["0.exp_avg", "0.exp_avg_sq", "0.master"], (np.float32, (2, 3))
+    )
+
+
+def test_named_state_follows_the_names():
+    first = fs.AdamW({"a": normal(2), "b": normal(2)})
+    first.step({"a": np.ones(2, np.float32), "b": None})
+    second = fs.AdamW({"b": normal(2), "a": normal(2)})
+    second.load_state_dict(first.state_dict())
+    assert second.state_dict()["counts"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("params", "options", "edit", "message"),
+    [
+        ([normal(3, 4), normal(2, 3)], {}, {}, r"\(3, 4\).*\(2, 3\)"),
+        ([normal(2, 3)], {}, {}, "2 parameters"),
+        ([normal(2, 3), normal(3, 4, dtype=float)], {}, {}, "float64"),
+        ([normal(2, 3), normal(3, 4)], {"moments": "8bit"}, {}, "8bit"),
+        ([normal(2, 3), normal(3, 4)], {}, {"version": 2}, "newer"),
+        ([normal(2, 3), normal(3, 4)], {}, {"arrays": {}}, "missing"),
+        ([normal(2, 3), normal(3, 4)], {}, {"counts": [1]}, "counters"),
+    ],
+)
+def test_state_that_does_not_fit_changes_nothing(params, options, edit, message):
+    source = fs.AdamW([normal(2, 3), normal(3, 4)], learning_rate=0.5)
+    source.step([normal(2, 3), normal(3, 4)])
+    target = fs.AdamW(params, **options)
+    before = repr(target.state_dict())
+    with pytest.raises(ValueError, match=message):
+        target.load_state_dict({**source.state_dict(), **edit})
+    assert repr(target.state_dict()) == before

@@ -1,0 +1,298 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from ferrostep.torch import AdamW
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(6, 50), torch.nn.Tanh(), torch.nn.Linear(50, 2)).to(
+        dtype
+    )
+
+
+def train(model, optimizer, steps=range(10), after_backward=None, after_step=None):
+    for step in steps:
+        x = torch.randn(8, 6, generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        model(x.to(model[0].weight.dtype)).square().mean().backward()
+        if after_backward:
+            after_backward()
+        optimizer.step()
+        if after_step:
+            after_step()
+    return [param.detach().clone() for param in model.parameters()]
+
+
+def with_grad(param, grad):
+    param = torch.nn.Parameter(param)
+    param.grad = grad
+    return param
+
+
+def same_as_torch(scenario):
+    torch.testing.assert_close(scenario(AdamW), scenario(torch.optim.AdamW), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"amsgrad": True}, {"maximize": True}, {"lr": torch.tensor(0.01)}, {"fused": True}],
+)
+def test_options_and_groups(options):
+    def scenario(kind):
+        model = network()
+        optimizer = kind(
+            [{"params": model[0].weight}, {"params": model[0].bias, "weight_decay": 0}], **options
+        )
+        train(model, optimizer)
+        optimizer.add_param_group({"params": model[2].parameters(), "betas": (0.5, 0.9)})
+        return train(model, optimizer)
+
+    same_as_torch(scenario)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr_scheduler.OneCycleLR(o, 0.05, total_steps=11),
+        lambda o: lr_scheduler.CyclicLR(o, 0.001, 0.05, 3),
+        lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 4),
+        lambda o: lr_scheduler.LambdaLR(o, lambda step: step / 10),
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)], [4]
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_schedulers(schedule):
+    def scenario(kind):
+        model = network()
+        optimizer = kind(model.parameters())
+        return train(model, optimizer, after_step=schedule(optimizer).step)
+
+    same_as_torch(scenario)
+
+
+def test_closures_hooks_and_changing_tensors():
+    def scenario(kind):
+        model, calls = network(), []
+        optimizer = kind(model.parameters())
+        optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+        optimizer.register_step_post_hook(lambda *_: calls.append(2))
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(torch.ones(6)).sum()
+            loss.backward()
+            model[0].bias.grad = None if len(calls) % 3 else model[0].bias.grad
+            model[2].weight.data = model[2].weight.data.t().contiguous().t() * 1
+            return loss
+
+        with torch.no_grad():
+            losses = [optimizer.step(closure) for _ in range(6)]
+        return losses, calls, list(model.parameters())
+
+    same_as_torch(scenario)
+
+
+def test_grad_scaler_skips_an_overflow():
+    def scenario(kind):
+        param = torch.nn.Parameter(torch.ones(3))
+        optimizer, scaler = kind([param], eps=1.0, fused=kind is AdamW), torch.amp.GradScaler("cpu")
+        for factor in (1.0, float("inf"), 2.0):
+            optimizer.zero_grad()
+            scaler.scale((param * factor).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return param
+
+    same_as_torch(scenario)
+
+
+@pytest.mark.parametrize(
+    "case", ["channels last", "both channels last", "transposed", "columns", "complex"]
+)
+def test_layouts(case):
+    def scenario(kind):
+        torch.manual_seed(0)
+        base, grad = torch.randn(4, 6, 5, 8), torch.randn(4, 6, 5, 8)
+        if "channels" in case:
+            base = base.to(memory_format=torch.channels_last)
+        view, grad = {
+            "channels last": (base, grad),
+            "both channels last": (base, grad.to(memory_format=torch.channels_last)),
+            "transposed": (base, grad.mT.contiguous().mT),
+            "columns": (base[..., ::2], grad[..., :4]),
+        }.get(case) or (base.view(torch.complex64), grad.view(torch.complex64))
+        optimizer = kind([with_grad(view, grad)], lr=0.1)
+        optimizer.step()
+        optimizer.step()
+        return base
+
+    same_as_torch(scenario)
+
+
+def test_clipping():
+    model, theirs, norms = network(), network(), []
+    optimizer = AdamW(model.parameters(), max_grad_norm=0.05, eps=1e-3)
+
+    def clip():
+        norms.append(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05))
+
+    expected = train(theirs, torch.optim.AdamW(theirs.parameters(), eps=1e-3), after_backward=clip)
+    torch.testing.assert_close(train(model, optimizer), expected)
+    assert optimizer.grad_norm == pytest.approx(norms[-1].item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kinds", [(AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)])
+def test_state_dicts_go_both_ways(kinds):
+    model, straight = network(), network()
+    first, second = (
+        kinds[0](model.parameters(), lr=0.01, amsgrad=True),
+        kinds[1](model.parameters()),
+    )
+    train(model, first, range(5))
+    second.load_state_dict(first.state_dict())
+    expected = train(straight, torch.optim.AdamW(straight.parameters(), lr=0.01, amsgrad=True))
+    torch.testing.assert_close(train(model, second, range(5, 10)), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "moments"), [(torch.bfloat16, None), (torch.float16, None), (torch.float32, "8bit")]
+)
+@pytest.mark.parametrize("route", ["torch.save", "pickle", "deepcopy"])
+def test_a_copy_continues_bit_for_bit(dtype, moments, route):
+    model = network(dtype)
+    optimizer = AdamW(model.parameters(), moments=moments, max_grad_norm=1.0)
+    train(model, optimizer, range(5))
+    other_model, other = (
+        pickle.loads(pickle.dumps((model, optimizer)))
+        if route == "pickle"
+        else copy.deepcopy((model, optimizer))
+    )
+    if route == "torch.save":
+        file, other = io.BytesIO(), AdamW(other_model.parameters(), moments=moments)
+        torch.save(optimizer.state_dict(), file)
+        other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert not any(
+        value.dtype.itemsize == 2 for state in other.state.values() for value in state.values()
+    )
+    torch.testing.assert_close(
+        train(other_model, other, range(5, 10)),
+        train(model, optimizer, range(5, 10)),
+        rtol=0,
+        atol=0,
+    )
+
+
+def test_state_converts_between_full_and_8bit():
+    model = network()
+    full, compact, back = (AdamW(model.parameters(), moments=kind) for kind in (None, "8bit", None))
+    train(model, full)
+    compact.load_state_dict(full.state_dict())
+    back.load_state_dict(compact.state_dict())
+    for name in ("exp_avg", "exp_avg_sq"):
+        before, after = (optimizer.state[model[0].weight][name] for optimizer in (full, back))
+        assert 0 < (after - before).norm() < 0.1 * before.norm()
+
+
+def test_small_bf16_updates_add_up():
+    param = with_grad(torch.ones(3, dtype=torch.bfloat16), torch.ones(3, dtype=torch.bfloat16))
+    optimizer = AdamW([param], lr=1e-4, weight_decay=0)
+    for _ in range(1000):
+        optimizer.step()
+    assert param.tolist() == pytest.approx([0.9] * 3, abs=0.004)
+
+
+def test_state_of_other_shapes_is_refused():
+    params = [with_grad(torch.ones(shape), torch.ones(shape)) for shape in [(2, 3), (3, 4)]]
+    source, target = AdamW(params, lr=0.5), AdamW(params[::-1])
+    source.step()
+    with pytest.raises(ValueError, match=r"\(3, 4\).*\(2, 3\)"):
+        target.load_state_dict(source.state_dict())
+    assert not target.state and target.param_groups[0]["lr"] == 1e-3
+
+
+def test_autograd_notices_the_update():
+    param = with_grad(torch.ones(3), torch.ones(3))
+    loss = param.square().sum()
+    AdamW([param]).step()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_nan_goes_through():
+    param = with_grad(torch.ones(2), torch.tensor([float("nan"), 1]))
+    AdamW([param]).step()
+    assert param.isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("fault", ["sparse", "overlap", "own gradient", "lr"])
+def test_a_step_that_raises_changes_nothing(fault):
+    buffer = torch.ones(10)
+    params = [
+        with_grad(buffer[:5], torch.ones(5)),
+        with_grad(buffer[4:9] if fault == "overlap" else buffer[5:], torch.ones(5)),
+    ]
+    optimizer = AdamW(params)
+    params[1].grad = {"sparse": torch.ones(5).to_sparse(), "own gradient": params[1].data}.get(
+        fault, torch.ones(5)
+    )
+    optimizer.param_groups[0]["lr"] = -1 if fault == "lr" else 1
+    with pytest.raises((ValueError, RuntimeError), match=r"sparse|overlap|learning_rate"):
+        optimizer.step()
+    assert (buffer == 1).all() and not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "message"),
+    [
+        ("meta", {}, "CPU"),
+        ("cpu", {"capturable": True}, "capturable"),
+        ("cpu", {"differentiable": True}, "differentiable"),
+        ("cpu", {"moments": "4bit"}, "8bit"),
+        ("cpu", {"max_grad_norm": -1}, "max_grad_norm"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused(device, options, message):
+    with pytest.raises(ValueError, match=message):
+        AdamW([torch.ones(1, device=device)], **options)
+
+
+def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
+    import transformers
+
+    rows = [{"input_ids": [row % 9, 3, row % 5], "labels": row % 2} for row in range(32)]
+
+    def scenario(kind, resume=None):
+        transformers.set_seed(0)
+        config = transformers.BertConfig(
+            vocab_size=9,
+            hidden_size=8,
+            num_hidden_layers=1,
+            num_attention_heads=1,
+            intermediate_size=8,
+        )
+        model = transformers.BertForSequenceClassification(config)
+        arguments = transformers.TrainingArguments(
+            tmp_path / kind.__module__,
+            max_steps=8,
+            save_steps=4,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        optimizers = (kind(model.parameters(), eps=1e-5), None)
+        transformers.Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train(
+            resume
+        )
+        return model.state_dict()
+
+    same_as_torch(scenario)
+    halfway = str(tmp_path / AdamW.__module__ / "checkpoint-4")
+    torch.testing.assert_close(scenario(AdamW, halfway), scenario(AdamW), rtol=0, atol=0)
