@@ -12,6 +12,9 @@ from ._extras import require
 pa: Any = require("pyarrow", "arrow")
 
 FIELDS = tuple(_core.TrainingExample([0.0], 0.0).to_dict())
+_FLOAT32 = pa.float32()
+_VECTORS, _STRINGS = pa.large_list(_FLOAT32), pa.large_string()
+_NO_STRINGS = pa.array([], _STRINGS)
 ColumnNames = Mapping[str, str | None]
 
 
@@ -26,7 +29,7 @@ def as_table(source: Any) -> Any:
         raise TypeError(
             f"expected an Arrow, pandas, polars or Hugging Face table, not {type(source).__name__}"
         )
-    return pa.table(source)
+    return source if isinstance(source, pa.Table) else pa.table(source)
 
 
 def choose_columns(names: list[Any], columns: ColumnNames | None) -> dict[str, str]:
@@ -62,6 +65,9 @@ def choose_columns(names: list[Any], columns: ColumnNames | None) -> dict[str, s
 
 def _floats(field: str, array: Any) -> Floats:
     """A null becomes NaN."""
+    if array.type == _FLOAT32 and not array.null_count:
+        values: Floats = array.to_numpy()
+        return values if values.flags.aligned else values.copy()
     if (
         pa.types.is_decimal(array.type)
         or pa.types.is_null(array.type)
@@ -106,78 +112,86 @@ def _strings(field: str, array: Any) -> tuple[list[str], Any]:
     if not any(test(kind) for test in tests):
         raise TypeError(f"{field} must hold strings, not {array.type}")
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary.cast(pa.large_string()).take(array.indices)
-    encoded = array.cast(pa.large_string()).dictionary_encode()
-    return encoded.dictionary.to_pylist(), np.array(encoded.indices.fill_null(-1), np.int32)
+        array = array.dictionary.cast(_STRINGS).take(array.indices)
+    encoded = (array if array.type == _STRINGS else array.cast(_STRINGS)).dictionary_encode()
+    codes = encoded.indices.fill_null(-1) if array.null_count else encoded.indices
+    return encoded.dictionary.to_pylist(), codes.to_numpy()
 
 
 def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
     """float32 vectors stay where they are, chunk by chunk."""
     is_frame = not isinstance(table, pa.Table)
     chosen = choose_columns(list(table.columns if is_frame else table.column_names), columns)
-    if is_frame:
-        table = pa.table(
-            {field: pa.Array.from_pandas(table[name]) for field, name in chosen.items()}
-        )
-    else:
-        table = pa.table({field: table[name] for field, name in chosen.items()})
-    table.validate(full=True)
-    rows = table.num_rows
+    arrays = {
+        field: pa.table([pa.array(table[name])], [field])[0] if is_frame else table.column(name)
+        for field, name in chosen.items()
+    }
+    rows = len(table)
     flat: dict[str, Any] = {
-        "quality": _columns.scalars("quality", 1.0, rows),
-        "reward": _columns.rewards(None, rows),
-        "weight": _columns.scalars("weight", 1.0, rows),
-        "route": _columns.routes(None, rows),
+        "quality": np.ones(rows, np.float32),
+        "reward": np.full(rows, np.nan, np.float32),
+        "weight": np.ones(rows, np.float32),
+        "route": ([], np.full(rows, -1, np.int32)),
         "activations": [rows],
         "attention": [rows],
         "context": None,
         "tags": None,
     }
-    for field in chosen:
+    for field, column in arrays.items():
         if field in ("embedding", "activations", "attention"):
-            flat[field] = [_vectors(field, chunk) for chunk in table[field].chunks]
+            flat[field] = [_vectors(field, chunk) for chunk in column.chunks]
             continue
-        array = table[field].combine_chunks()
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if field in ("quality", "weight"):
             flat[field] = _floats(field, array)
         elif array.null_count == rows:
             continue
         elif field == "reward":
-            flat[field] = _columns.mark_missing(
-                _floats(field, array), array.is_null().to_numpy(zero_copy_only=False)
-            )
+            is_missing = array.null_count > 0 and array.is_null().to_numpy(zero_copy_only=False)
+            flat[field] = _columns.mark_missing(_floats(field, array), is_missing)
         elif field == "route":
             flat[field] = _strings(field, array)
-        else:
+        elif not (hasattr(array, "values") and len(array.values) == 0):
             values, offsets = _lists(field, array)
             flat[field] = (*_strings(field, values), offsets)
     return flat
 
 
+def _array(values: Any, kind: Any, is_null: Any = None) -> Any:
+    """Over the same memory, and several times quicker than `pa.array`."""
+    present = None if is_null is None else pa.py_buffer(np.packbits(~is_null, bitorder="little"))
+    return pa.Array.from_buffers(kind, values.size, [present, pa.py_buffer(values.ravel())])
+
+
 def _vector_array(chunk: Any) -> Any:
     if isinstance(chunk, int):
-        return pa.nulls(chunk, pa.large_list(pa.float32()))
+        return pa.nulls(chunk, _VECTORS)
     if isinstance(chunk, np.ndarray) and chunk.shape[1]:
-        return pa.FixedSizeListArray.from_arrays(pa.array(chunk.ravel()), chunk.shape[1])
+        return pa.FixedSizeListArray.from_arrays(_array(chunk, _FLOAT32), chunk.shape[1])
     if isinstance(chunk, np.ndarray):
-        return pa.array([[]] * len(chunk), pa.large_list(pa.float32()))
+        return pa.array([[]] * len(chunk), _VECTORS)
     values, offsets, present = chunk
     return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~present))
 
 
 def _string_array(names: list[str], codes: Any) -> Any:
-    return pa.array(names, pa.large_string()).take(pa.array(codes, mask=codes < 0))
+    return pa.array(names, _STRINGS).take(_array(codes, pa.int32(), codes < 0))
 
 
 def to_table(flat: dict[str, Any]) -> Any:
     arrays = {
         field: _vector_array(flat[field][0]) for field in ("embedding", "activations", "attention")
     }
-    arrays["quality"], arrays["weight"] = pa.array(flat["quality"]), pa.array(flat["weight"])
-    arrays["reward"] = pa.array(flat["reward"], mask=np.isnan(flat["reward"]))
+    for field in ("quality", "weight", "reward"):
+        is_null = np.isnan(flat[field]) if field == "reward" else None
+        arrays[field] = _array(flat[field], _FLOAT32, is_null)
     arrays["route"] = _string_array(*flat["route"])
-    no_strings: Any = ([], np.zeros(0, np.int32), np.zeros(len(flat["quality"]) + 1, np.int64))
     for field in ("context", "tags"):
-        names, codes, offsets = flat[field] or no_strings
-        arrays[field] = pa.LargeListArray.from_arrays(offsets, _string_array(names, codes))
-    return pa.table({field: arrays[field] for field in FIELDS})
+        if flat[field]:
+            values, offsets = _string_array(*flat[field][:2]), flat[field][2]
+        else:
+            values, offsets = _NO_STRINGS, np.zeros(len(flat["quality"]) + 1, np.int64)
+        arrays[field] = pa.LargeListArray.from_arrays(_array(offsets, pa.int64()), values)
+    return pa.Table.from_batches(
+        [pa.RecordBatch.from_arrays([arrays[field] for field in FIELDS], FIELDS)]
+    )

@@ -76,11 +76,12 @@ def _read_table(path: Path, columns: Mapping[str, str | None] | None) -> Any:
         return file.read(
             list(dict.fromkeys(choose_columns(file.schema_arrow.names, columns).values()))
         )
-    if source.read_at(6, 0) == b"ARROW1":
-        return pa.ipc.open_file(source).read_all()
-    table = pa.ipc.open_stream(source).read_all()
-    if source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
+    is_stream = source.read_at(6, 0) != b"ARROW1"
+    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
+    if is_stream and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
         raise ValueError("the Arrow stream has no end marker; it may be truncated")
+    # pyarrow trusts a file's offsets unless asked.
+    table.validate(full=True)
     return table
 
 

@@ -67,7 +67,7 @@ class Model:
             batching: If given, it decides the batch size, epochs, order and early stopping.
             validation: Data whose loss, measured after each epoch, decides early stopping.
             checkpoint: A folder to save to, and to resume from if it holds this same run.
-            callback: Called with an `Epoch` after each. It may raise `StopIteration` to end the run.
+            callback: Called with an `Epoch` after each. Raising `StopIteration` ends the run.
             progress: Whether to show a bar; by default, only in a terminal or a notebook.
             sampling: "uniform", "weighted" or "balanced", as in `ExampleSet.batches`.
             schedule: Warm-up and decay of the learning rate.

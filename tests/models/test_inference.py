@@ -38,6 +38,14 @@ def test_outputs_are_the_numpy_expressions(shape):
     assert scorer.best_route(x) == np.array(scorer.routes)[scorer.predict(x).argmax(-1)].tolist()
 
 
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 31, 77])
+@pytest.mark.parametrize("embed_dim", [1, 8, 13, 16, 35])
+def test_one_row_of_any_width(width, embed_dim):
+    model, x, codes = fs.ContinuousTokenizer(width, embed_dim), normal(width), normal(embed_dim)
+    np.testing.assert_allclose(model.encode(x), x @ model.encoder, atol=1e-5)
+    np.testing.assert_allclose(model.decode(codes), codes @ model.decoder, atol=1e-5)
+
+
 def test_metrics():
     tokenizer, router, scorer = map(trained, MODELS)
     x = DATA.embedding

@@ -6,7 +6,7 @@ use super::columns::check_same_width;
 use super::{Annotations, Columns, OnError, Scalars, Skipped};
 use crate::error::{choice, ensure, invalid};
 use crate::records::{DEFAULT_ATTENTION, TrainingExample};
-use crate::runtime::{memory, parallel};
+use crate::runtime::{memory, parallel, simd};
 use crate::{Poll, Result};
 
 /// About how many values one task of a scan or a copy takes.
@@ -192,19 +192,8 @@ impl ExampleSet {
         }
     }
 
-    /// Starts loading these columns of the row's vector.
-    #[inline]
-    pub(crate) fn prefetch(&self, field: VectorField, row: usize, columns: std::ops::Range<usize>) {
-        let start = self.vector(field, row).as_ptr();
-        let lines = columns.clone().step_by(memory::CACHE_LINE / size_of::<f32>());
-        lines
-            .chain([columns.end.wrapping_sub(1)])
-            .for_each(|at| memory::prefetch(start.wrapping_add(at)));
-    }
-
     /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector
-    /// leaves the rest of its row as it was.
-    #[inline]
+    /// leaves the rest of its row as it was. Rows past the end of `out` are only prefetched.
     pub fn copy_rows(
         &self,
         field: VectorField,
@@ -213,16 +202,15 @@ impl ExampleSet {
         width: usize,
         out: &mut [f32],
     ) {
-        // The hardware follows a row once it has begun, but cannot guess where the next one starts.
-        let ahead = (1024 / width.max(1)).clamp(2, 16);
-        let prefetch = |row: usize| self.prefetch(field, row, from..from + width.min(128));
-        rows.iter().take(ahead).for_each(|&row| prefetch(row));
-        for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(width.max(1))).enumerate() {
-            rows.get(at + ahead).into_iter().for_each(|&later| prefetch(later));
-            let vector = &self.vector(field, row)[from..];
-            let len = vector.len().min(width);
-            out[..len].copy_from_slice(&vector[..len]);
-        }
+        simd::dispatch(
+            #[inline(always)]
+            || match self.embedding_matrix().filter(|_| field == VectorField::Embedding) {
+                Some((values, stride)) => {
+                    copy_each(|row| &values[row * stride..][from..self.width], rows, width, out)
+                }
+                None => copy_each(|row| &self.vector(field, row)[from..], rows, width, out),
+            },
+        );
     }
 
     /// How many rows of this width make one task.
@@ -294,5 +282,32 @@ impl ExampleSet {
             },
         )?;
         Ok(format!("{} rows, {:016x}", self.len(), hasher.digest()))
+    }
+}
+
+/// Random rows defeat the hardware's prefetcher, so each line copied asks for one of a later row.
+#[inline(always)]
+fn copy_each<'a>(
+    vector: impl Fn(usize) -> &'a [f32],
+    rows: &[usize],
+    width: usize,
+    out: &mut [f32],
+) {
+    const LINE: usize = memory::CACHE_LINE / size_of::<f32>();
+    let ahead = (1024 / width.max(1)).clamp(1, 32);
+    for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(width.max(1))).enumerate() {
+        let (source, later) = (vector(row), vector(*rows.get(at + ahead).unwrap_or(&row)).as_ptr());
+        let len = source.len().min(width);
+        let ((source, source_rest), (out, out_rest)) =
+            (source[..len].as_chunks::<LINE>(), out[..len].as_chunks_mut::<LINE>());
+        for (line, (out, source)) in out.iter_mut().zip(source).enumerate() {
+            memory::prefetch(later.wrapping_add(line * LINE));
+            *out = *source;
+        }
+        memory::prefetch(later.wrapping_add(len).wrapping_sub(1));
+        if !out_rest.is_empty() {
+            memory::prefetch(later.wrapping_add(len - out_rest.len()));
+            out_rest.copy_from_slice(source_rest);
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! The layer under the router and the scorer: features in, one output per route.
 
-use faer::{Accum, MatRef};
+use faer::MatRef;
 
-use super::matrix::{self, multiply, view, view_mut};
+use super::matrix::{self, multiply, view};
 use super::workspace::add;
 use super::{Loss, MAX_WEIGHTS, Matrix, Pass, Survey, Task, Workspace};
 use crate::data::{ExampleSet, Scalars, VectorField};
@@ -92,7 +92,7 @@ impl Linear {
 
     fn forward(&self, input: Matrix, outputs: &mut [f32]) {
         let bias = self.weights_and_bias().1;
-        multiply(view_mut(outputs, bias.len()), Accum::Replace, input.view(), self.matrix(), 1.0);
+        matrix::apply(outputs, input, self.matrix());
         outputs.chunks_exact_mut(bias.len()).for_each(|row| add(row, bias));
     }
 

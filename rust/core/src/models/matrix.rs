@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use faer::{Accum, MatMut, MatRef, Par};
 
+use super::one_row;
 use crate::data::{ExampleSet, VectorField};
 use crate::error::{ensure, invalid};
 use crate::records::check_finite;
@@ -49,6 +50,26 @@ pub(super) fn multiply(out: MatMut<f32>, mode: Accum, a: MatRef<f32>, b: MatRef<
         scale,
         Par::Seq,
     );
+}
+
+/// Copies in strips, so that a transposed `source` stays in cache.
+pub(super) fn copy(mut out: MatMut<f32>, source: MatRef<f32>) {
+    let strip = if source.col_stride() == 1 { source.ncols() } else { 16 };
+    for start in (0..source.ncols()).step_by(strip) {
+        let width = strip.min(source.ncols() - start);
+        out.as_mut()
+            .subcols_mut(start, width)
+            .transpose_mut()
+            .copy_from(source.subcols(start, width).transpose());
+    }
+}
+
+/// `out = input·weights`, for inference.
+pub(super) fn apply(out: &mut [f32], input: Matrix, weights: MatRef<f32>) {
+    if input.rows() == 1 {
+        return one_row::multiply(out, input.values, weights);
+    }
+    multiply(view_mut(out, weights.ncols()), Accum::Replace, input.view(), weights, 1.0);
 }
 
 /// Calls `forward(inputs, outputs)` on blocks of rows in parallel, and refuses results that are not

@@ -3,6 +3,7 @@
 mod kizzasi;
 mod linear;
 mod matrix;
+mod one_row;
 mod router;
 mod saved;
 mod scorer;

@@ -128,7 +128,7 @@ impl Model {
                 ensure!(unit > 0.0 && unit.is_finite(), "the scorer's unit is {unit}");
                 let layer = layer.restore(archive)?;
                 let offsets = if layer.is_trained() {
-                    archive.floats("offsets", &[layer.shape().1])?
+                    archive.floats("offsets", &[layer.shape().1])?.into()
                 } else {
                     Vec::new()
                 };

@@ -64,10 +64,9 @@ impl Tokenizer {
         crate::records::check_finite("encoder", encoder.values)?;
         crate::records::check_finite("decoder", decoder.values)?;
         let mut model = Self::zeroed(input_dim, embed_dim, seed)?;
-        let (mut left, mut right) =
-            view_mut(&mut model.weights, 2 * embed_dim).split_at_col_mut(embed_dim);
-        left.copy_from(encoder.view());
-        right.copy_from(decoder.view().transpose());
+        let (left, right) = view_mut(&mut model.weights, 2 * embed_dim).split_at_col_mut(embed_dim);
+        matrix::copy(left, encoder.view());
+        matrix::copy(right, decoder.view().transpose());
         Ok(model)
     }
 
@@ -122,14 +121,12 @@ impl Tokenizer {
 
 fn row_major(matrix: MatRef<f32>) -> Vec<f32> {
     let mut values = vec![0.0; matrix.nrows() * matrix.ncols()];
-    view_mut(&mut values, matrix.ncols()).copy_from(matrix);
+    matrix::copy(view_mut(&mut values, matrix.ncols()), matrix);
     values
 }
 
 fn transform(input: Matrix, weights: MatRef<f32>) -> Result<Vec<f32>> {
-    matrix::map_rows(input, weights.shape(), |input, output| {
-        multiply(view_mut(output, weights.ncols()), Accum::Replace, input.view(), weights, 1.0);
-    })
+    matrix::map_rows(input, weights.shape(), |input, output| matrix::apply(output, input, weights))
 }
 
 impl Trainable for Tokenizer {

@@ -121,9 +121,10 @@ impl Record for TrainingExample {
     }
 
     fn parse(json: &[u8]) -> Result<Self> {
-        let (example, end) = json::parse_example(json).map_err(|fault| {
-            invalid!("line {}, column {}: {}", fault.line, fault.column, fault.cause)
-        })?;
+        let (example, end) =
+            json::parse_example(json, &mut Self::new(Vec::new(), 0.0)).map_err(|fault| {
+                invalid!("line {}, column {}: {}", fault.line, fault.column, fault.cause)
+            })?;
         ensure!(json[end..].trim_ascii().is_empty(), "there is more text after the example");
         Ok(example)
     }

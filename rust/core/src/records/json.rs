@@ -59,10 +59,15 @@ pub(crate) struct ExampleFault {
     pub cause: String,
 }
 
-/// Reads the example at the start of `json`, without validating it, and says where it ends.
-pub(crate) fn parse_example(
-    json: &[u8],
-) -> std::result::Result<(TrainingExample, usize), ExampleFault> {
+/// An example and where its text ends.
+type Parsed = std::result::Result<(TrainingExample, usize), ExampleFault>;
+
+/// Reads the example at the start of `json`, without validating it. It may take `spare`'s vectors.
+pub(crate) fn parse_example(json: &[u8], spare: &mut TrainingExample) -> Parsed {
+    super::fast::parse_example(json, spare).map_or_else(|| parse_with_serde(json), Ok)
+}
+
+pub(super) fn parse_with_serde(json: &[u8]) -> Parsed {
     let field = Cell::new(None);
     let mut reader = serde_json::Deserializer::from_slice(json);
     match reader.deserialize_map(ExampleVisitor { field: &field }) {
@@ -135,7 +140,7 @@ impl<'de> Visitor<'de> for ExampleVisitor<'_> {
 }
 
 /// Skipping a value has no depth limit in serde_json; reading one does.
-pub(crate) fn check_nesting(value: &RawValue) -> std::result::Result<(), &'static str> {
+pub(super) fn check_nesting(value: &RawValue) -> std::result::Result<(), &'static str> {
     let openers = memchr::memchr2_iter(b'[', b'{', value.get().as_bytes()).count();
     let is_too_deep = |error: serde_json::Error| error.to_string().contains("recursion limit");
     if openers >= 128

@@ -1,15 +1,18 @@
 //! The mirrored records, with their originals' fields, defaults and serde JSON.
 
 mod batch_config;
+mod decimal;
 mod example;
+mod fast;
 mod json;
 mod training_config;
 
 pub use batch_config::{BatchConfig, DataSizeHint};
 pub use example::{DEFAULT_ATTENTION, MAX_WIDTH, TrainingExample};
 pub(crate) use example::{check_finite, check_scalars, check_width};
+pub(crate) use fast::skip_space;
+pub(crate) use json::parse_example;
 pub use json::{MAX_RECORD_BYTES, suggest};
-pub(crate) use json::{check_nesting, parse_example};
 pub use training_config::TrainingConfig;
 
 use std::io::Read;

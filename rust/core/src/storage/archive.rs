@@ -117,8 +117,10 @@ impl<'a> Archive<'a> {
         Ok(&tensor.bytes)
     }
 
-    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        Ok(bytemuck::pod_collect_to_vec(self.tensor(name, Dtype::F32, shape)?))
+    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Cow<'_, [f32]>> {
+        let bytes = self.tensor(name, Dtype::F32, shape)?;
+        Ok(bytemuck::try_cast_slice(bytes)
+            .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed))
     }
 
     /// A hash of the description and of every tensor.

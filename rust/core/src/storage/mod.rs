@@ -18,12 +18,10 @@ pub(crate) fn text_reader(bytes: impl Read) -> impl Read {
 
 /// Hands a file's content to `parse`, and adds the path to its errors.
 pub fn parse_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    let mut file = std::fs::File::open(path).map_err(Error::io(path))?;
-    let size = file.metadata().map_err(Error::io(path))?.len();
-    let mut bytes = Vec::new();
-    crate::runtime::memory::reserve(&mut bytes, size as usize + 1)?;
-    // The bound keeps an endless device from filling memory.
-    (&mut file).take(size).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    let file = std::fs::File::open(path).map_err(Error::io(path))?;
+    // SAFETY: we replace files whole and never change one in place, and the map lives only as long
+    // as `parse`. As for every reader of safetensors, another program must not truncate it meanwhile.
+    let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(Error::io(path))?;
     parse(&bytes).map_err(|error| error.within(path.display()))
 }
 

@@ -116,7 +116,7 @@ impl State {
         let best = archive
             .tensors
             .contains_key("best")
-            .then(|| archive.floats("best", &[model.weights().len()]));
+            .then(|| archive.floats("best", &[model.weights().len()]).map(Vec::from));
         (self.best_weights, self.model, self.progress, self.origin) =
             (best.transpose()?, model, progress, content.origin);
         Ok(())

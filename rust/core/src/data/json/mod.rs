@@ -1,6 +1,5 @@
 //! JSON Lines and JSON arrays of examples, plain or gzipped.
 
-mod fast;
 mod piece;
 mod read;
 mod split;
@@ -17,13 +16,4 @@ pub enum JsonLayout {
     Lines,
     /// What serde writes for a `Vec<TrainingExample>`.
     Array,
-}
-
-/// The position of the first byte from `at` on that is not JSON whitespace.
-#[inline]
-fn skip_space(text: &[u8], mut at: usize) -> usize {
-    while matches!(text.get(at), Some(b' ' | b'\n' | b'\r' | b'\t')) {
-        at += 1;
-    }
-    at
 }

@@ -2,9 +2,9 @@
 
 use serde::de::IgnoredAny;
 
-use super::{JsonLayout, fast, skip_space};
+use super::JsonLayout;
 use crate::data::{Builder, OnError, Skipped};
-use crate::records::{self, TrainingExample};
+use crate::records::{self, TrainingExample, skip_space};
 use crate::{Error, Result};
 
 /// A bad record. Its line and record numbers count from 0 at the start of the piece.
@@ -114,8 +114,7 @@ impl Parser<'_> {
     /// Reads the record at `start`. Returns where it ends, or none if parsing must stop.
     fn record(&mut self, start: usize) -> Result<Option<usize>> {
         let rest = &self.text[start..];
-        let parsed = fast::parse_example(rest, &mut self.spare)
-            .map_or_else(|| records::parse_example(rest), Ok);
+        let parsed = records::parse_example(rest, &mut self.spare);
         let len = match parsed {
             Ok((example, len)) => {
                 let pushed = self.piece.rows.push(&example);
@@ -137,8 +136,9 @@ impl Parser<'_> {
             Err(fault) => {
                 // Read alone, a line that was cut short is not blamed on the next.
                 let len = end_of_broken_record(rest);
-                let fault =
-                    records::parse_example(rest[..len].trim_ascii_end()).err().unwrap_or(fault);
+                let fault = records::parse_example(rest[..len].trim_ascii_end(), &mut self.spare)
+                    .err()
+                    .unwrap_or(fault);
                 let is_truncated = self.piece.is_last
                     && len == rest.len()
                     && !rest.ends_with(b"\n")

@@ -3,10 +3,10 @@
 use std::io::{self, Read};
 use std::path::Path;
 
+use super::JsonLayout;
 use super::piece::Piece;
-use super::{JsonLayout, skip_space};
 use crate::error::ensure;
-use crate::records::MAX_RECORD_BYTES;
+use crate::records::{MAX_RECORD_BYTES, skip_space};
 use crate::{Error, Result};
 
 const PIECE_BYTES: usize = 512 << 10;

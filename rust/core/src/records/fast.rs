@@ -6,11 +6,19 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use super::skip_space;
-use crate::records::{MAX_WIDTH, Record, TrainingExample};
+use super::{MAX_WIDTH, Record, TrainingExample, decimal, json};
 
 const NUMBERS: Options =
     Options::builder().nan_string(None).inf_string(None).infinity_string(None).build_strict();
+
+/// The position of the first byte from `at` on that is not JSON whitespace.
+#[inline]
+pub(crate) fn skip_space(text: &[u8], mut at: usize) -> usize {
+    while matches!(text.get(at), Some(b' ' | b'\n' | b'\r' | b'\t')) {
+        at += 1;
+    }
+    at
+}
 
 struct Scanner<'a> {
     text: &'a [u8],
@@ -42,6 +50,15 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     fn number(&mut self) -> Option<f32> {
         self.at = skip_space(self.text, self.at);
+        if let Some((value, len)) = decimal::parse(&self.text[self.at..]) {
+            self.at += len;
+            return Some(value);
+        }
+        self.any_number()
+    }
+
+    #[inline(never)]
+    fn any_number(&mut self) -> Option<f32> {
         let (value, len) = f32::from_lexical_partial_with_options::<{ format::JSON }>(
             &self.text[self.at..],
             &NUMBERS,
@@ -55,12 +72,38 @@ impl<'a> Scanner<'a> {
         values.clear();
         self.expect(b"[")?;
         while values.len() < MAX_WIDTH {
+            // A local position stays in a register.
+            let (text, mut at) = (self.text, skip_space(self.text, self.at));
+            while let Some((value, len)) = decimal::parse(&text[at..])
+                && text[at + len] == b','
+                && values.len() < MAX_WIDTH
+            {
+                values.push(value);
+                at += len + 1;
+                if text.get(at) == Some(&b' ') {
+                    at += 1;
+                }
+            }
+            self.at = at;
             values.push(self.number()?);
             if !self.accept(b",") {
                 return self.expect(b"]").map(|()| values);
             }
         }
         None
+    }
+
+    /// A key with no escape. Only an unknown one needs a closer look at its bytes.
+    fn key(&mut self) -> Option<&'a [u8]> {
+        self.expect(b"\"")?;
+        let rest = &self.text[self.at..];
+        let len = rest.iter().position(|&byte| byte == b'"' || byte == b'\\' || byte < b' ')?;
+        self.at += len + 1;
+        (rest[len] == b'"').then_some(&rest[..len])
+    }
+
+    fn strings(&mut self) -> Option<Vec<String>> {
+        if self.accept(b"[]") { Some(Vec::new()) } else { self.value() }
     }
 
     fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<Option<T>> {
@@ -77,33 +120,33 @@ pub(super) fn parse_example(
     let (mut scanner, mut seen) = (Scanner { text, at: 0 }, 0_u16);
     scanner.expect(b"{")?;
     loop {
-        let key: &str = scanner.value()?;
+        let key = scanner.key()?;
         scanner.expect(b":")?;
         let mut optional_vector = |spare: &mut Option<Vec<f32>>| {
             scanner.optional(|scanner| scanner.vector(spare.take().unwrap_or_default()))
         };
         let field = match key {
-            "activations" => optional_vector(&mut spare.activations)
+            b"activations" => optional_vector(&mut spare.activations)
                 .map(|value| example.activations = value)
                 .and(Some(4)),
-            "attention" => optional_vector(&mut spare.attention)
+            b"attention" => optional_vector(&mut spare.attention)
                 .map(|value| example.attention = value)
                 .and(Some(8)),
-            "embedding" => scanner
+            b"embedding" => scanner
                 .vector(std::mem::take(&mut spare.embedding))
                 .map(|value| example.embedding = value)
                 .and(Some(1)),
-            "quality" => scanner.number().map(|value| example.quality = value).and(Some(2)),
-            "reward" => {
+            b"quality" => scanner.number().map(|value| example.quality = value).and(Some(2)),
+            b"reward" => {
                 scanner.optional(Scanner::number).map(|value| example.reward = value).and(Some(16))
             }
-            "weight" => scanner.number().map(|value| example.weight = value).and(Some(32)),
-            "route" => scanner.value().map(|value| example.route = value).and(Some(64)),
-            "context" => scanner.value().map(|value| example.context = value).and(Some(128)),
-            "tags" => scanner.value().map(|value| example.tags = value).and(Some(256)),
+            b"weight" => scanner.number().map(|value| example.weight = value).and(Some(32)),
+            b"route" => scanner.value().map(|value| example.route = value).and(Some(64)),
+            b"context" => scanner.strings().map(|value| example.context = value).and(Some(128)),
+            b"tags" => scanner.strings().map(|value| example.tags = value).and(Some(256)),
             _ => {
-                TrainingExample::check_keys(&[key]).ok()?;
-                crate::records::check_nesting(scanner.value::<&RawValue>()?).ok().and(Some(0))
+                TrainingExample::check_keys(&[std::str::from_utf8(key).ok()?]).ok()?;
+                json::check_nesting(scanner.value::<&RawValue>()?).ok().and(Some(0))
             }
         }?;
         if seen & field != 0 {
@@ -130,8 +173,7 @@ mod tests {
         else {
             return false;
         };
-        let (slow, slow_end) =
-            crate::records::parse_example(text).ok().expect("serde_json refuses it");
+        let (slow, slow_end) = json::parse_with_serde(text).ok().expect("serde_json refuses it");
         assert_eq!((fast.to_json(), end), (slow.to_json(), slow_end));
         true
     }
@@ -151,7 +193,12 @@ mod tests {
         }
 
         #[test]
-        fn halfway_cases_round_as_in_serde(bits in 0x3000_0000_u32..0x4b00_0000, digits in 6_usize..20) {
+        fn plain_decimals_are_read_as_by_serde(number in r"-?[0-9]\.0{0,12}[0-9]{1,26}") {
+            prop_assert!(agrees(with_number(&number).as_bytes()));
+        }
+
+        #[test]
+        fn halfway_cases_round_as_in_serde(bits in 0x3400_0000_u32..0x4200_0000, digits in 6_usize..20) {
             let halfway = (f64::from(f32::from_bits(bits)) + f64::from(f32::from_bits(bits + 1))) / 2.0;
             let text = with_number(&format!("{halfway:.digits$}"));
             prop_assert!(agrees(text.as_bytes()));

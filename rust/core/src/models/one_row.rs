@@ -1,0 +1,98 @@
+//! A vector times a matrix. For one row faer takes about twice as long as this.
+
+use faer::MatRef;
+use pulp::{Simd, WithSimd};
+
+const AT_ONCE: usize = 8;
+
+/// `out = x·weights`, where either the rows or the columns of `weights` are contiguous.
+pub(super) fn multiply(out: &mut [f32], x: &[f32], weights: MatRef<f32>) {
+    pulp::Arch::new().dispatch(Product { out, x, weights });
+}
+
+struct Product<'a> {
+    out: &'a mut [f32],
+    x: &'a [f32],
+    weights: MatRef<'a, f32>,
+}
+
+impl WithSimd for Product<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { out, x, weights } = self;
+        if let Some(rows) = weights.try_as_row_major().filter(|_| out.len() > 1) {
+            out.fill(0.0);
+            let (groups, rest) = x.as_chunks::<AT_ONCE>();
+            for (group, x) in groups.iter().enumerate() {
+                add_rows(
+                    simd,
+                    out,
+                    x,
+                    std::array::from_fn(|i| rows.row(group * AT_ONCE + i).as_slice()),
+                );
+            }
+            for (i, &x) in (x.len() - rest.len()..).zip(rest) {
+                add_rows(simd, out, &[x], [rows.row(i).as_slice()]);
+            }
+        } else if let Some(columns) = weights.try_as_col_major() {
+            for (j, out) in out.iter_mut().enumerate() {
+                *out = dot(simd, x, columns.col(j).as_slice());
+            }
+        } else {
+            // One column, with gaps.
+            out[0] = x.iter().zip(weights.col(0).iter()).map(|(x, weight)| x * weight).sum();
+        }
+    }
+}
+
+#[inline(always)]
+fn add_rows<S: Simd, const N: usize>(simd: S, out: &mut [f32], x: &[f32; N], rows: [&[f32]; N]) {
+    let (width, mut factors) = (out.len(), [simd.splat_f32s(0.0); N]);
+    let (whole, rest) = S::as_mut_simd_f32s(out);
+    let mut parts = [S::as_simd_f32s(&rows[0][..width]); N];
+    for i in 0..N {
+        (factors[i], parts[i]) = (simd.splat_f32s(x[i]), S::as_simd_f32s(&rows[i][..width]));
+    }
+    for (at, sum) in whole.iter_mut().enumerate() {
+        let mut total = *sum;
+        for i in 0..N {
+            total = simd.mul_add_e_f32s(factors[i], parts[i].0[at], total);
+        }
+        *sum = total;
+    }
+    if !rest.is_empty() {
+        let mut total = simd.splat_f32s(0.0);
+        for i in 0..N {
+            total = simd.mul_add_e_f32s(factors[i], simd.partial_load_f32s(parts[i].1), total);
+        }
+        let totals: &[f32] = bytemuck::cast_slice(std::slice::from_ref(&total));
+        rest.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total);
+    }
+}
+
+#[inline(always)]
+fn dot<S: Simd>(simd: S, x: &[f32], column: &[f32]) -> f32 {
+    let ((x, x_rest), (column, column_rest)) =
+        (S::as_simd_f32s(x), S::as_simd_f32s(&column[..x.len()]));
+    let ((x, odd_x), (column, odd_column)) = (x.as_chunks::<2>(), column.as_chunks::<2>());
+    let mut sums = [simd.splat_f32s(0.0); 2];
+    for (x, weights) in x.iter().zip(column) {
+        sums = [
+            simd.mul_add_e_f32s(x[0], weights[0], sums[0]),
+            simd.mul_add_e_f32s(x[1], weights[1], sums[1]),
+        ];
+    }
+    if let ([x], [weights]) = (odd_x, odd_column) {
+        sums[0] = simd.mul_add_e_f32s(*x, *weights, sums[0]);
+    }
+    if !x_rest.is_empty() {
+        sums[1] = simd.mul_add_e_f32s(
+            simd.partial_load_f32s(x_rest),
+            simd.partial_load_f32s(column_rest),
+            sums[1],
+        );
+    }
+    simd.reduce_sum_f32s(simd.add_f32s(sums[0], sums[1]))
+}
