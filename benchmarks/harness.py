@@ -51,6 +51,7 @@ class Bench:
 
     only: str = ""
     banking77: str | None = None
+    csv: str | None = None
     ratios: dict[str, float] = field(default_factory=dict)
 
     def wants(self, case: str) -> bool:

@@ -1,9 +1,13 @@
 """One AdamW step, through the NumPy class and the torch class."""
 
 import contextlib
+import ctypes
 import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -90,6 +94,21 @@ def jitted_optax(shapes: Shapes) -> Call:
     return step
 
 
+def streaming(shapes: Shapes) -> Call:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("stream.rs"), Path(folder, "stream.so")
+        subprocess.run(
+            ["rustc", "--edition=2024", "-O", "--crate-type=cdylib", "-o", library, source],
+            check=True,
+        )
+        stream = ctypes.CDLL(str(library)).stream
+    (size,) = shapes
+    # Staggered, as our own state is.
+    arrays = [np.ones(size + shift, np.float32)[shift:] for shift in range(0, 4 * 65808, 65808)]
+    starts = (ctypes.c_void_p * 4)(*(array.ctypes.data for array in arrays))
+    return lambda: stream(starts, *map(ctypes.c_size_t, (len(arrays[0]), fs.get_num_threads())))
+
+
 def _faded() -> Call:
     """After one gradient and 3,000 of zero, the first moment has passed through the subnormals."""
     optimizer, zeros = (
@@ -119,6 +138,14 @@ def run(bench: Bench) -> None:
             optax=lambda s=s: jitted_optax(s),
         )
         row(f"{name}, torch class", lambda s=s: torch_class(s), **peers)
+
+    for name in ("16M", "64M"):
+        s = SIZES[name]
+        row(
+            f"{name}, against memory",
+            lambda s=s: numpy_class(s),
+            streaming_loop=lambda s=s: streaming(s),
+        )
 
     bench.heading("Clipping and 8-bit moments")
     for name in ("16M", "64M"):

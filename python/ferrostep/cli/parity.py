@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import sys
 
-from .. import parity
 from .._core import __version__, get_num_threads, simd_level
 from .output import add_json_flag, show
 

@@ -206,9 +206,11 @@ impl Model {
         let current = self.current();
         let (inputs, outputs) = current.shape();
         let (first, second, shape) = match &*current {
-            core::Model::Tokenizer(model) => {
-                (model.encoder(), model.decoder(), vec![outputs, inputs])
-            }
+            core::Model::Tokenizer(model) => (
+                model.encoder().values.into(),
+                model.decoder().values.into(),
+                vec![outputs, inputs],
+            ),
             core::Model::Router(model) => model
                 .weights_and_bias()
                 .map(|(weights, bias)| (weights, bias, vec![outputs]))

@@ -102,12 +102,12 @@ impl Tokenizer {
         let metadata = metadata.to_string();
         put(metadata.len(), metadata.as_bytes());
         for (name, shape, values) in [
-            ("encoder", [input_dim, embed_dim], self.encoder()),
-            ("decoder", [embed_dim, input_dim], self.decoder()),
+            ("encoder", [input_dim, embed_dim], self.encoder().values),
+            ("decoder", [embed_dim, input_dim], self.decoder().values),
         ] {
             put(name.len(), name.as_bytes());
             put(shape.len(), bytemuck::bytes_of(&shape.map(|size| size as u32)));
-            put(values.len() * 4, bytemuck::cast_slice(&values));
+            put(values.len() * 4, bytemuck::cast_slice(values));
         }
         Replacement::write(path, [&bytes[..]])
     }

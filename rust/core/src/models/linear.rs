@@ -1,8 +1,6 @@
 //! The layer under the router and the scorer: features in, one output per route.
 
-use faer::MatRef;
-
-use super::matrix::{self, multiply, view};
+use super::matrix::{self, multiply};
 use super::workspace::add;
 use super::{Loss, MAX_WEIGHTS, Matrix, Pass, Survey, Task, Workspace};
 use crate::data::{ExampleSet, Scalars, VectorField};
@@ -51,8 +49,8 @@ impl Linear {
         self.weights.split_at(self.shape().0 * self.shape().1)
     }
 
-    fn matrix(&self) -> MatRef<'_, f32> {
-        view(self.weights_and_bias().0, self.shape().1)
+    fn matrix(&self) -> Matrix<'_> {
+        Matrix { values: self.weights_and_bias().0, width: self.shape().1 }
     }
 
     /// Adds outputs for those of `routes` that are new. Returns where each output was before.
@@ -167,7 +165,7 @@ impl Linear {
         loss: impl Fn(&Scalars, usize, f64, &mut [f32]) -> Loss + Sync,
     ) -> Loss {
         let bias = self.weights_and_bias().1;
-        work.project(&task.set, self.features, rows, self.matrix());
+        work.project(&task.set, self.features, rows, self.matrix().view());
         let total = work.combine(rows.len(), |first, block| {
             let mut total = Loss::default();
             for (&row, outputs) in rows[first..].iter().zip(block.chunks_exact_mut(bias.len())) {

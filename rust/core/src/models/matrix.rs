@@ -65,11 +65,11 @@ pub(super) fn copy(mut out: MatMut<f32>, source: MatRef<f32>) {
 }
 
 /// `out = input·weights`, for inference.
-pub(super) fn apply(out: &mut [f32], input: Matrix, weights: MatRef<f32>) {
+pub(super) fn apply(out: &mut [f32], input: Matrix, weights: Matrix) {
     if input.rows() == 1 {
-        return one_row::multiply(out, input.values, weights);
+        return one_row::multiply(out, input.values, weights.values);
     }
-    multiply(view_mut(out, weights.ncols()), Accum::Replace, input.view(), weights, 1.0);
+    multiply(view_mut(out, weights.width), Accum::Replace, input.view(), weights.view(), 1.0);
 }
 
 /// Calls `forward(inputs, outputs)` on blocks of rows in parallel, and refuses results that are not

@@ -1,19 +1,18 @@
 //! A vector times a matrix. For one row faer takes about twice as long as this.
 
-use faer::MatRef;
 use pulp::{Simd, WithSimd};
 
 const AT_ONCE: usize = 8;
 
-/// `out = x·weights`, where either the rows or the columns of `weights` are contiguous.
-pub(super) fn multiply(out: &mut [f32], x: &[f32], weights: MatRef<f32>) {
+/// `out = x·weights`, where `weights` is row-major.
+pub(super) fn multiply(out: &mut [f32], x: &[f32], weights: &[f32]) {
     pulp::Arch::new().dispatch(Product { out, x, weights });
 }
 
 struct Product<'a> {
     out: &'a mut [f32],
     x: &'a [f32],
-    weights: MatRef<'a, f32>,
+    weights: &'a [f32],
 }
 
 impl WithSimd for Product<'_> {
@@ -22,27 +21,18 @@ impl WithSimd for Product<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { out, x, weights } = self;
-        if let Some(rows) = weights.try_as_row_major().filter(|_| out.len() > 1) {
-            out.fill(0.0);
-            let (groups, rest) = x.as_chunks::<AT_ONCE>();
-            for (group, x) in groups.iter().enumerate() {
-                add_rows(
-                    simd,
-                    out,
-                    x,
-                    std::array::from_fn(|i| rows.row(group * AT_ONCE + i).as_slice()),
-                );
-            }
-            for (i, &x) in (x.len() - rest.len()..).zip(rest) {
-                add_rows(simd, out, &[x], [rows.row(i).as_slice()]);
-            }
-        } else if let Some(columns) = weights.try_as_col_major() {
-            for (j, out) in out.iter_mut().enumerate() {
-                *out = dot(simd, x, columns.col(j).as_slice());
-            }
-        } else {
-            // One column, with gaps.
-            out[0] = x.iter().zip(weights.col(0).iter()).map(|(x, weight)| x * weight).sum();
+        let width = out.len();
+        if width == 1 {
+            return out[0] = dot(simd, x, weights);
+        }
+        out.fill(0.0);
+        let (groups, rest) = x.as_chunks::<AT_ONCE>();
+        let (grouped, last_rows) = weights.split_at(groups.len() * AT_ONCE * width);
+        for (x, rows) in groups.iter().zip(grouped.chunks_exact(AT_ONCE * width)) {
+            add_rows(simd, out, x, std::array::from_fn(|i| &rows[i * width..]));
+        }
+        for (&x, row) in rest.iter().zip(last_rows.chunks_exact(width)) {
+            add_rows(simd, out, &[x], [row]);
         }
     }
 }

@@ -82,8 +82,8 @@ impl Model {
         let (inputs, outputs) = self.shape();
         match self {
             Self::Tokenizer(model) => {
-                put("encoder", Tensor::owned(&[inputs, outputs], &model.encoder()));
-                put("decoder", Tensor::owned(&[outputs, inputs], &model.decoder()));
+                put("encoder", Tensor::borrowed(&[inputs, outputs], model.encoder().values));
+                put("decoder", Tensor::borrowed(&[outputs, inputs], model.decoder().values));
             }
             Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. })
                 if layer.is_trained() =>

@@ -1,3 +1,5 @@
+use std::sync::OnceLock;
+
 use faer::{Accum, MatRef};
 
 use super::matrix::{self, multiply, view, view_mut};
@@ -19,6 +21,8 @@ pub struct Tokenizer {
     /// Row `i` holds row `i` of the encoder, then column `i` of the decoder: all that a thread needs
     /// for its slice of the input lies together.
     weights: Aligned<f32>,
+    /// The encoder and the decoder as plain matrices, made when inference or saving first needs them.
+    plain: OnceLock<[Aligned<f32>; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,7 +54,7 @@ impl Tokenizer {
             count <= MAX_WEIGHTS,
             "input_dim and embed_dim make {count} weights, over the limit of {MAX_WEIGHTS}"
         );
-        Ok(Self { seed, embed_dim, weights: Aligned::zeroed(count)? })
+        Ok(Self { seed, embed_dim, weights: Aligned::zeroed(count)?, plain: OnceLock::new() })
     }
 
     /// From an `input_dim × embed_dim` encoder and an `embed_dim × input_dim` decoder.
@@ -75,22 +79,32 @@ impl Tokenizer {
         view(&self.weights, 2 * self.embed_dim).split_at_col(self.embed_dim)
     }
 
-    /// Row-major, `input_dim × embed_dim`.
-    pub fn encoder(&self) -> Vec<f32> {
-        row_major(self.halves().0)
+    fn plain(&self) -> &[Aligned<f32>; 2] {
+        self.plain.get_or_init(|| {
+            [self.halves().0, self.halves().1.transpose()].map(|half| {
+                let mut values = Aligned::from(&self.weights[..self.weights.len() / 2]);
+                matrix::copy(view_mut(&mut values, half.ncols()), half);
+                values
+            })
+        })
     }
 
-    /// Row-major, `embed_dim × input_dim`.
-    pub fn decoder(&self) -> Vec<f32> {
-        row_major(self.halves().1.transpose())
+    /// `input_dim × embed_dim`.
+    pub fn encoder(&self) -> Matrix<'_> {
+        Matrix { values: &self.plain()[0], width: self.embed_dim }
+    }
+
+    /// `embed_dim × input_dim`.
+    pub fn decoder(&self) -> Matrix<'_> {
+        Matrix { values: &self.plain()[1], width: self.shape().0 }
     }
 
     pub fn encode(&self, input: Matrix) -> Result<Vec<f32>> {
-        transform(input, self.halves().0)
+        transform(input, self.encoder())
     }
 
     pub fn decode(&self, codes: Matrix) -> Result<Vec<f32>> {
-        transform(codes, self.halves().1.transpose())
+        transform(codes, self.decoder())
     }
 
     pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<ReconstructionMetrics> {
@@ -119,14 +133,10 @@ impl Tokenizer {
     }
 }
 
-fn row_major(matrix: MatRef<f32>) -> Vec<f32> {
-    let mut values = vec![0.0; matrix.nrows() * matrix.ncols()];
-    matrix::copy(view_mut(&mut values, matrix.ncols()), matrix);
-    values
-}
-
-fn transform(input: Matrix, weights: MatRef<f32>) -> Result<Vec<f32>> {
-    matrix::map_rows(input, weights.shape(), |input, output| matrix::apply(output, input, weights))
+fn transform(input: Matrix, weights: Matrix) -> Result<Vec<f32>> {
+    matrix::map_rows(input, (weights.rows(), weights.width), |input, output| {
+        matrix::apply(output, input, weights)
+    })
 }
 
 impl Trainable for Tokenizer {
@@ -151,6 +161,7 @@ impl Trainable for Tokenizer {
     }
 
     fn weights_mut(&mut self) -> &mut [f32] {
+        self.plain.take();
         &mut self.weights
     }
 

@@ -84,10 +84,7 @@ impl Workspace {
         let rows = batch_size.min(Self::MAX_ROWS);
         let count = match rows * input_width * hidden_width.max(4) {
             ..SLICE_FROM => 1,
-            _ => input_width
-                .div_ceil(SLICE_WIDTH.max(hidden_width * 3 / 2))
-                .next_multiple_of(2)
-                .min(MAX_SLICES),
+            _ => input_width.div_ceil(SLICE_WIDTH).next_multiple_of(2).min(MAX_SLICES),
         };
         let width = input_width.div_ceil(count).next_multiple_of(16);
         let slice = |start: usize| {

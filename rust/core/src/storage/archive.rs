@@ -66,11 +66,6 @@ impl<'a> Tensor<'a> {
     pub fn borrowed(shape: &[usize], values: &'a [f32]) -> Self {
         Self { dtype: Dtype::F32, shape: shape.into(), bytes: bytemuck::cast_slice(values).into() }
     }
-
-    pub fn owned(shape: &[usize], values: &[f32]) -> Self {
-        let bytes = bytemuck::cast_slice::<f32, u8>(values).to_vec().into();
-        Self { dtype: Dtype::F32, shape: shape.into(), bytes }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
