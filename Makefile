@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test lint bench clean
+.PHONY: build demo test lint bench wheel check-wheel check-cpus stress fuzz parity clean
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -37,11 +37,37 @@ lint: $(VENV)/.test build
 bench: $(VENV)/.test $(VENV)/.bench build
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
 
+# zig links against an old glibc, so that the wheel runs on more than this machine.
+wheel: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet "maturin[zig]"
+	rm -rf dist
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/maturin build --release --locked --strip --out dist \
+		--target-dir target/wheel $(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux2014)
+	$(BIN)/maturin sdist --out dist
+
+check-wheel: wheel
+	$(BIN)/python tests/shipping/check_install.py dist/*.whl
+
+# Needs qemu-user; for aarch64 also a cross linker and that Rust target.
+check-cpus: build
+	$(BIN)/python tests/shipping/check_cpus.py
+
+stress: $(VENV)/.test build
+	$(BIN)/python -m pytest tests/stress/stress_*.py
+
+# Needs cargo-fuzz. RUSTC_BOOTSTRAP lets a stable compiler use the address sanitizer.
+FUZZ_SECONDS ?= 60
+fuzz:
+	for target in examples models; do \
+		mkdir -p fuzz/corpus/$$target && \
+		RUSTC_BOOTSTRAP=1 cargo fuzz run $$target fuzz/corpus/$$target tests/samples/v1 -- -dict=fuzz/tokens.dict \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=64 || exit 1; \
+	done
+
 clean:
 	rm -rf $(VENV) target build dist python/ferrostep/_core*.so
 
 # Builds the published crates and checks against them, torch and optax, live.
-.PHONY: parity
 parity: $(VENV)/.test build
 	$(BIN)/python -m pip install --quiet jax optax
 	$(BIN)/python -m pytest tests/parity/test_*.py tests/parity/live_*.py

@@ -38,7 +38,7 @@ def _records() -> Cases:
     example, config = make_examples(1, 384)[0], fs.TrainingConfig()
     text, fields, vector = example.to_json(), json.loads(example.to_json()), example.embedding
     plain = dataclasses.make_dataclass("Example", list(fields))
-    settings, array = config.to_dict(), np.float32(vector)
+    config_text, settings, array = config.to_json(), config.to_dict(), np.float32(vector)
     return {
         "example from a list": (
             lambda: fs.TrainingExample(vector, 0.5),
@@ -58,9 +58,9 @@ def _records() -> Cases:
         ),
         "config to_json": (config.to_json, "json", lambda: json.dumps(settings)),
         "config from_json": (
-            lambda t=config.to_json(): fs.TrainingConfig.from_json(t),
+            lambda: fs.TrainingConfig.from_json(config_text),
             "json",
-            lambda t=config.to_json(): json.loads(t),
+            lambda: json.loads(config_text),
         ),
     }
 

@@ -1,4 +1,4 @@
-"""Fine-tunes all-MiniLM-L6-v2 on a `text,category` CSV: the step's time there, and 8-bit moments' loss."""
+"""Fine-tunes all-MiniLM-L6-v2 on a CSV: the step's time there, and the loss with 8-bit moments."""
 
 import csv
 import itertools
@@ -15,7 +15,7 @@ import ferrostep.torch
 from .harness import Bench
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE, LEARNING_RATE, SEEDS = 32, 2e-4, (0, 1, 2)
+BATCH_SIZE, LEARNING_RATE, SEEDS = 32, 2e-4, (0, 1)
 
 
 class Task:

@@ -20,6 +20,7 @@ _FORMATS = {
 }
 _UNSUPPORTED_PACKING = (".bz2", ".lz4", ".xz", ".zip", ".zst")
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_ROWS_AT_ONCE = 8192
 
 Loaded = tuple[_core.Examples, int, list[str]]
 
@@ -73,9 +74,10 @@ def _read_table(path: Path, columns: Mapping[str, str | None] | None) -> Any:
         file = require("pyarrow.parquet", "arrow").ParquetFile(
             source, page_checksum_verification=True
         )
-        return file.read(
-            list(dict.fromkeys(choose_columns(file.schema_arrow.names, columns).values()))
-        )
+        names = list(dict.fromkeys(choose_columns(file.schema_arrow.names, columns).values()))
+        # In parts, so that Ctrl-C is heard and pyarrow's buffers stay small.
+        parts = list(file.iter_batches(_ROWS_AT_ONCE, columns=names))
+        return pa.Table.from_batches(parts) if parts else file.read(names)
     is_stream = source.read_at(6, 0) != b"ARROW1"
     table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
     if is_stream and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
@@ -143,17 +145,19 @@ def write(examples: _core.Examples, path: StrPath) -> None:
     _core.Examples.from_columns(flat, "raise")
     table = to_table(flat)
     with replacing(path) as temporary, pa.OSFile(str(temporary.absolute()), "wb") as file:
-        if kind == "parquet":
-            # Embeddings neither repeat nor compress, and trying takes most of the time.
-            texts = ["route", "context.list.element", "tags.list.element"]
-            require("pyarrow.parquet", "arrow").write_table(
-                table,
-                file,
-                use_dictionary=texts,
-                compression=dict.fromkeys(texts, "snappy"),
-                write_statistics=["quality", "reward", "weight", "route"],
-                write_page_checksum=True,
-            )
-        else:
+        if kind == "arrow":
             with pa.ipc.new_file(file, table.schema) as writer:
                 writer.write_table(table)
+            return
+        # Embeddings neither repeat nor compress, and trying takes most of the time.
+        texts = ["route", "context.list.element", "tags.list.element"]
+        with require("pyarrow.parquet", "arrow").ParquetWriter(
+            file,
+            table.schema,
+            use_dictionary=texts,
+            compression=dict.fromkeys(texts, "snappy"),
+            write_statistics=["quality", "reward", "weight", "route"],
+            write_page_checksum=True,
+        ) as writer:
+            for part in table.to_batches(_ROWS_AT_ONCE):
+                writer.write_batch(part)

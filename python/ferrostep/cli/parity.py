@@ -15,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from .. import parity
+
     machine = {"version": __version__, "simd": simd_level(), "threads": get_num_threads()}
     results = parity.run()
     failures = [result for result in results if not result.passed]

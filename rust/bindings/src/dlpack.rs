@@ -86,11 +86,11 @@ impl Exchange {
             (CPU, 4, 16, 1) => Dtype::Bf16,
             _ => return Err(PyTypeError::new_err("not a floating-point tensor on the CPU")),
         };
-        // SAFETY: since DLPack 1.2, both point to `ndim` values unless that is 0.
         let [shape, strides] = [shape, strides].map(|values| {
             if ndim == 0 {
                 &[][..]
             } else {
+                // SAFETY: since DLPack 1.2, both point to `ndim` values unless that is 0.
                 unsafe { std::slice::from_raw_parts(values, ndim as usize) }
             }
         });

@@ -88,7 +88,8 @@ pub fn lock<'a, T>(py: Python, mutex: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T
 }
 
 /// A tensor's name, safetensors dtype, shape and bytes.
-type Entry<Bytes> = (String, String, Vec<usize>, Bytes);
+type Entry<Data> = (String, String, Vec<usize>, Data);
+type Bytes<'py> = Bound<'py, PyArray1<u8>>;
 
 #[pyclass(frozen, module = "ferrostep._core")]
 pub struct Optimizer {
@@ -184,10 +185,7 @@ impl Optimizer {
     }
 
     /// The format's version, the JSON description, and a copy of each tensor.
-    fn state<'py>(
-        &self,
-        py: Python<'py>,
-    ) -> PyResult<(u64, String, Vec<Entry<Bound<'py, PyArray1<u8>>>>)> {
+    fn state<'py>(&self, py: Python<'py>) -> PyResult<(u64, String, Vec<Entry<Bytes<'py>>>)> {
         let optimizer = lock(py, &self.inner)?;
         let Archive { format, content, tensors } = optimizer.archive();
         let entry = |(name, tensor): (String, Tensor)| {

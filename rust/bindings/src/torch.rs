@@ -231,10 +231,8 @@ impl TorchKernel {
         let name = |id| format!("parameter {id}");
         plan.check_slots(true, &name).or_raise()?;
         // SAFETY: `held` keeps every tensor alive, and the slots have just been checked.
-        let norm = detach_if(py, plan.is_long(), || {
-            OpenMp::lend(self.openmp, || unsafe { plan.run(guards, &name) })
-        })
-        .or_raise()?;
+        let (is_long, run) = (plan.is_long(), || unsafe { plan.run(guards, &name) });
+        let norm = detach_if(py, is_long, || OpenMp::lend(self.openmp, run)).or_raise()?;
         // SAFETY: `held` keeps the counters alive, and `read_count` accepted them.
         counters.iter().for_each(|(counter, step)| unsafe { counter.write_count(*step) });
         Ok((norm, changed))

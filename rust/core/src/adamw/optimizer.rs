@@ -134,8 +134,8 @@ impl AdamW {
                     4096..0x40_0000 => 5 * CACHE_LINE,
                     _ => 4113 * CACHE_LINE,
                 };
-                let start =
-                    end.next_multiple_of(CACHE_LINE) + if size % 2048 == 0 { stagger } else { 0 };
+                let start = end.next_multiple_of(CACHE_LINE)
+                    + if size.is_multiple_of(2048) { stagger } else { 0 };
                 end = start + size;
                 StateArray { field, bytes: start..end }
             };

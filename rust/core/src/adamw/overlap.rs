@@ -32,8 +32,10 @@ pub(super) fn overlap(a: &View, b: &View) -> bool {
     // Columns of one matrix keep to separate parts of each row, however many rows there are.
     let apart_within = |period: usize| {
         let reach = |view: &View| {
-            let axes =
-                view.sorted_axes().into_iter().filter(|axis| axis.stride as usize % period != 0);
+            let axes = view
+                .sorted_axes()
+                .into_iter()
+                .filter(|axis| !(axis.stride as usize).is_multiple_of(period));
             view.dtype.size()
                 + axes.map(|axis| axis.stride as usize * (axis.len - 1)).sum::<usize>()
         };

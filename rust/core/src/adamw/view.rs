@@ -182,7 +182,7 @@ impl View {
             (axis.stride == stride).then_some(stride * axis.len as isize)
         });
         packed.is_some()
-            && self.start.addr() % size == 0
+            && self.start.addr().is_multiple_of(size)
             && self.axes.iter().all(|axis| axis.stride > 0)
     }
 

@@ -76,9 +76,11 @@ pub(super) fn parse_with_serde(json: &[u8]) -> Parsed {
             let (line, column, message) = (error.line(), error.column(), error.to_string());
             let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
             let mut cause: String = message.chars().take(300).collect();
-            let rest = json.split(|&byte| byte == b'\n').nth(line.saturating_sub(1));
-            let rest =
-                rest.and_then(|text| text.get(column.saturating_sub(1)..)).unwrap_or_default();
+            let mut line_starts =
+                std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
+            let at =
+                line_starts.nth(line.saturating_sub(1)).unwrap_or(0) + column.saturating_sub(1);
+            let rest = json.get(at..).unwrap_or_default();
             if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
                 cause = "NaN and infinity are not allowed".into();
             }

@@ -197,7 +197,8 @@ impl<'a> Archive<'a> {
         });
         let archive =
             Self { format, content: envelope.content.get().into(), tensors: tensors.collect() };
-        ensure!(archive.checksum() == envelope.checksum, "damaged: the checksum does not match");
+        let is_whole = cfg!(fuzzing) || archive.checksum() == envelope.checksum;
+        ensure!(is_whole, "damaged: the checksum does not match");
         Ok(archive)
     }
 }

@@ -147,11 +147,7 @@ impl Folder {
             // Some network file systems have no locks. Each save is still atomic.
             Err(TryLockError::Error(_)) => {}
         }
-        Ok(Self {
-            file: folder.join(CHECKPOINT_FILE),
-            lock: lock,
-            next_save: Instant::now() + INTERVAL,
-        })
+        Ok(Self { file: folder.join(CHECKPOINT_FILE), lock, next_save: Instant::now() + INTERVAL })
     }
 
     /// The last checkpoint, if there is one.

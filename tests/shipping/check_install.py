@@ -1,0 +1,52 @@
+"""Installs ferrostep in a new environment outside the checkout, and runs the main job there.
+
+Arguments go to `pip install`: a wheel, an sdist or a git+file:// URL, and any pins. A wheel is
+installed and run with nothing, so no Rust, on the PATH.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.jsonl"
+LIBRARY_USE = """
+import pickle, sys, sysconfig, numpy as np, ferrostep as fs
+model, data = fs.load("model"), pickle.loads(pickle.dumps(fs.ExampleSet.read("digits.jsonl")))
+assert sum(len(model.encode(batch.embedding)) for batch in data.batches()) == 1797
+param = np.ones(3, np.float32)
+fs.AdamW(param).step(param.copy())
+assert abs(param[0] - 0.999) < 1e-6
+assert not (sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled())
+print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, {fs.simd_level()}: ok")
+"""
+
+
+def check(source, pins, folder):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if source.endswith(".whl"):
+        assert os.path.getsize(source) < 5_000_000, "the wheel is over 5 MB"
+        environment["PATH"] = str(folder)
+    scripts = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+    run(sys.executable, "-m", "venv", "env")
+    run(scripts / "python", "-m", "pip", "install", "--quiet", source, *pins)
+    shutil.copy(DIGITS, folder)
+    job = ["train", "tokenizer", "digits.jsonl", "--embed-dim", "16", "--out", "model", "--json"]
+    assert json.loads(run(scripts / "ferrostep", *job))["metrics"]["mse"] < 0.0115
+    assert json.loads(run(scripts / "ferrostep", "parity", "--json"))["passed"]
+    print(run(scripts / "python", "-c", LIBRARY_USE), end="")
+
+
+if __name__ == "__main__":
+    given = sys.argv[1]
+    with tempfile.TemporaryDirectory() as scratch:
+        check(
+            os.path.abspath(given) if os.path.exists(given) else given, sys.argv[2:], Path(scratch)
+        )

@@ -1,0 +1,34 @@
+"""A short tour of the unsafe code for valgrind, which is too slow for tests that import torch."""
+
+import gc
+import itertools
+import tempfile
+
+import ml_dtypes
+import numpy as np
+
+import ferrostep as fs
+
+random = np.random.default_rng(0)
+layouts = [np.copy, np.asfortranarray, lambda array: np.repeat(array, 2, 1)[::-1, ::2]]
+dtypes = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
+for layout, dtype, moments, rows in itertools.product(
+    layouts, dtypes, [None, "8bit"], [0, 1, 3, 700]
+):
+    param, grad = (layout(random.standard_normal((rows, 29)).astype(dtype)) for _ in range(2))
+    fs.AdamW(param, moments=moments, amsgrad=rows == 3, max_grad_norm=1 if rows % 2 else None).step(
+        grad
+    )
+
+data = fs.ExampleSet.from_arrays(
+    random.random((700, 210), np.float32)[:, 3:], route=list("ab") * 350
+)
+with tempfile.TemporaryDirectory() as folder:
+    data.write(f"{folder}/data.jsonl")
+    assert fs.ExampleSet.read(folder) == data
+    for model in (fs.ContinuousTokenizer(207, 9), fs.Router(), fs.Scorer()):
+        model.train(data, fs.TrainingConfig(num_epochs=1, batch_size=300), validation=data)
+kept = [batch.embedding for batch in data.batches(shuffle=False, batch_size=9)] + [data.embedding]
+del data
+gc.collect()
+assert (np.concatenate(kept[:-1]) == kept[-1]).all()
