@@ -22,7 +22,7 @@ BLOCK = re.compile(
     r"^```(python|sh)\n(.*?)^```\n(?:\n```\n(\w+Error): )?", re.DOTALL | re.MULTILINE
 )
 # These set the project up or reach AWS. Other tests and CI itself cover what they can.
-NOT_RUN = ("make ", "pip ", "docker ", "ferrostep job submit")
+NOT_RUN = re.compile(r"^(make|pip|docker) |job submit|--sagemaker")
 
 
 class LetterCounts:
@@ -60,7 +60,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "questions.csv").write_text("text,category\n" + "a card,card\nmy fee,fee\n" * 10)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FERROSTEP_HOME", str(tmp_path / "home"))
     monkeypatch.setitem(
         sys.modules,
         "sentence_transformers",
@@ -70,7 +69,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for language, code, shown_error in BLOCK.findall(page.read_text()):
         if language == "sh":
             for line in code.replace("\\\n", "").splitlines():
-                if not line.startswith(NOT_RUN):
+                if not NOT_RUN.search(line):
                     run_command(line)
         elif shown_error:
             with pytest.raises(eval(shown_error)):

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import os
 import sys
 import textwrap
 import uuid
@@ -19,26 +18,6 @@ env = os.environ
 model = Path(env["SM_MODEL_DIR"])
 outside = Path(sys.argv[0]).parent
 """
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    """Keep records in the test's folder, and any AWS call on loopback with dummy credentials."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in {
-        "FERROSTEP_HOME": str(tmp_path / "home"),
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
-        "AWS_MAX_ATTEMPTS": "1",
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
