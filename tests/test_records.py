@@ -75,6 +75,9 @@ def test_f32_is_not_rounded_through_f64():
 
 
 def test_partial_records():
+    assert fs.BatchConfig.from_json('{"epochs": 3.0, "batch_size": 1e3}') == fs.BatchConfig(
+        epochs=3, batch_size=1000
+    )
     assert fs.TrainingConfig.from_json('{"eps": 1}') == fs.TrainingConfig(eps=1)
     assert fs.TrainingExample.from_json(
         '{"id":7,"quality":1,"embedding":[1]}'

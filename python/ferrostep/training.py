@@ -1,6 +1,7 @@
 """What surrounds the Rust training loop: its results, progress bar and signals."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -87,11 +88,13 @@ def progress_bar(
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm
     bar: Any = None
+    # tqdm draws nothing in a terminal that reports no size, as containers' often do.
+    size = {"ncols": 80, "nrows": 24} if os.isatty(2) and 0 in os.get_terminal_size(2) else {}
 
     def show(done: int, total: int, loss: float | None) -> None:
         nonlocal bar
         if bar is None:
-            bar = tqdm(desc="training", total=total, initial=done, unit="step", dynamic_ncols=True)
+            bar = tqdm(desc="training", total=total, initial=done, unit="step", **size)
         if loss is not None:
             bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
         bar.update(done - bar.n)

@@ -80,7 +80,7 @@ BAD = [
     ('{"embedding":[1,2],"quality":1,"Weight":2}', 'unknown key "Weight"; did you mean "weight"'),
     ('{"embedding":[1,2],"quality":1,"x":' + "[" * 999 + "]" * 999 + "}", "nested deeper"),
     ('{"embedding":[1,', "embedding: EOF"),
-    ("embedding,quality", "expected value"),
+    ("embedding,quality", 'not JSON: expected value, found "embedding,quality"'),
 ]
 
 

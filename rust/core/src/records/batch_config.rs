@@ -8,10 +8,13 @@ use crate::error::{choice, ensure};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BatchConfig {
+    #[serde(deserialize_with = "json::count")]
     pub batch_size: usize,
     pub shuffle: bool,
     pub drop_last: bool,
+    #[serde(deserialize_with = "json::count")]
     pub epochs: usize,
+    #[serde(deserialize_with = "json::optional_count")]
     pub early_stopping_patience: Option<usize>,
     pub min_quality_improvement: f32,
 }

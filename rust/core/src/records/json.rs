@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Deserializer;
+use serde::{Deserialize, Deserializer};
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -42,12 +42,59 @@ pub fn suggest(key: &str, fields: &[&str]) -> String {
     }
 }
 
+/// serde_json's message without its position, and with the text that it could not read.
+fn explain(error: &serde_json::Error, json: &[u8]) -> String {
+    let (line, column, message) = (error.line(), error.column(), error.to_string());
+    let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
+    let mut line_starts = std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
+    let at = line_starts.nth(line.saturating_sub(1)).unwrap_or(0) + column.saturating_sub(1);
+    let rest = json.get(at..json.len().min(at + 30)).unwrap_or_default();
+    if json.trim_ascii_start().is_empty() {
+        "the text is empty".into()
+    } else if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
+        "NaN and infinity are not allowed".into()
+    } else if error.is_syntax() && message.starts_with("expected") {
+        let found = String::from_utf8_lossy(rest);
+        format!("not JSON: {message}, found {:?}", found.lines().next().unwrap_or_default())
+    } else {
+        message.chars().take(300).collect()
+    }
+}
+
+/// A count, which tools that have only floats write as `100.0`.
+#[derive(Deserialize)]
+#[serde(try_from = "serde_json::Number")]
+struct Count(usize);
+
+impl TryFrom<serde_json::Number> for Count {
+    type Error = String;
+
+    fn try_from(number: serde_json::Number) -> std::result::Result<Self, String> {
+        let exact = number.as_f64().filter(|x| x.fract() == 0.0 && (0.0..9e15).contains(x));
+        let count = number.as_u64().or(exact.map(|x| x as u64)).and_then(|x| x.try_into().ok());
+        count.map(Self).ok_or_else(|| format!("expected a whole number from 0 to 2^64 - 1, got {number}"))
+    }
+}
+
+pub(super) fn count<'de, D: Deserializer<'de>>(reader: D) -> std::result::Result<usize, D::Error> {
+    Count::deserialize(reader).map(|count| count.0)
+}
+
+pub(super) fn optional_count<'de, D: Deserializer<'de>>(reader: D) -> std::result::Result<Option<usize>, D::Error> {
+    Ok(Option::<Count>::deserialize(reader)?.map(|count| count.0))
+}
+
 pub(super) fn parse_config<T: Record + DeserializeOwned>(json: &[u8]) -> Result<T> {
     // Parsing for the values goes first: its errors name the field.
     let reader = &mut serde_json::Deserializer::from_slice(json);
-    let config = serde_path_to_error::deserialize(reader).map_err(|error| invalid!("{error}"))?;
-    let keys: BTreeMap<String, IgnoredAny> =
-        serde_json::from_slice(json).map_err(|error| invalid!("{error}"))?;
+    let located = |error: &serde_json::Error, field: &str| {
+        invalid!("line {}: {field}{}", error.line(), explain(error, json))
+    };
+    let config = serde_path_to_error::deserialize(reader).map_err(|error| match error.path().iter().next() {
+        Some(serde_path_to_error::Segment::Map { key }) => located(error.inner(), &format!("{key:.80}: ")),
+        _ => located(error.inner(), ""),
+    })?;
+    let keys: BTreeMap<String, IgnoredAny> = serde_json::from_slice(json).map_err(|error| located(&error, ""))?;
     T::check_keys(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
     Ok(config)
 }
@@ -73,17 +120,7 @@ pub(super) fn parse_with_serde(json: &[u8]) -> Parsed {
     match reader.deserialize_map(ExampleVisitor { field: &field }) {
         Ok(example) => Ok((example, reader.into_iter::<IgnoredAny>().byte_offset())),
         Err(error) => {
-            let (line, column, message) = (error.line(), error.column(), error.to_string());
-            let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
-            let mut cause: String = message.chars().take(300).collect();
-            let mut line_starts =
-                std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
-            let at =
-                line_starts.nth(line.saturating_sub(1)).unwrap_or(0) + column.saturating_sub(1);
-            let rest = json.get(at..).unwrap_or_default();
-            if rest.starts_with(b"NaN") || rest.starts_with(b"Infinity") {
-                cause = "NaN and infinity are not allowed".into();
-            }
+            let (line, column, mut cause) = (error.line(), error.column(), explain(&error, json));
             if let Some(field) = field.get() {
                 cause = format!("{field}: {cause}");
             }

@@ -14,7 +14,9 @@ pub struct TrainingConfig {
     pub beta1: f64,
     pub beta2: f64,
     pub eps: f64,
+    #[serde(deserialize_with = "json::count")]
     pub num_epochs: usize,
+    #[serde(deserialize_with = "json::count")]
     pub batch_size: usize,
 }
 
