@@ -259,10 +259,17 @@ impl Slot {
 fn follow_outside_changes(dtype: Dtype, halves: &[u16], master: &mut [f32]) {
     if dtype == Dtype::Bf16 {
         // The same test without rounding: the master is within half a unit in the last place.
-        for (master, &half) in master.iter_mut().zip(halves) {
-            let wide = u32::from(half) << 16;
-            let is_close = master.to_bits().wrapping_sub(wide).wrapping_add(0x8000) <= 0x1_0000;
-            *master = if is_close { *master } else { f32::from_bits(wide) };
+        let wide = |half: u16| u32::from(half) << 16;
+        let gap =
+            |master: f32, half| master.to_bits().wrapping_sub(wide(half)).wrapping_add(0x8000);
+        // Looking first avoids masked stores, which are slow on AMD.
+        if master.iter().zip(halves).fold(0, |most, (&m, &half)| gap(m, half).max(most)) > 0x1_0000
+        {
+            for (master, &half) in master.iter_mut().zip(halves) {
+                if gap(*master, half) > 0x1_0000 {
+                    *master = f32::from_bits(wide(half));
+                }
+            }
         }
         return;
     }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer};
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::{Record, TrainingExample};
@@ -46,7 +46,8 @@ pub fn suggest(key: &str, fields: &[&str]) -> String {
 fn explain(error: &serde_json::Error, json: &[u8]) -> String {
     let (line, column, message) = (error.line(), error.column(), error.to_string());
     let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
-    let mut line_starts = std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
+    let mut line_starts =
+        std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
     let at = line_starts.nth(line.saturating_sub(1)).unwrap_or(0) + column.saturating_sub(1);
     let rest = json.get(at..json.len().min(at + 30)).unwrap_or_default();
     if json.trim_ascii_start().is_empty() {
@@ -72,7 +73,9 @@ impl TryFrom<serde_json::Number> for Count {
     fn try_from(number: serde_json::Number) -> std::result::Result<Self, String> {
         let exact = number.as_f64().filter(|x| x.fract() == 0.0 && (0.0..9e15).contains(x));
         let count = number.as_u64().or(exact.map(|x| x as u64)).and_then(|x| x.try_into().ok());
-        count.map(Self).ok_or_else(|| format!("expected a whole number from 0 to 2^64 - 1, got {number}"))
+        count
+            .map(Self)
+            .ok_or_else(|| format!("expected a whole number from 0 to 2^64 - 1, got {number}"))
     }
 }
 
@@ -80,7 +83,9 @@ pub(super) fn count<'de, D: Deserializer<'de>>(reader: D) -> std::result::Result
     Count::deserialize(reader).map(|count| count.0)
 }
 
-pub(super) fn optional_count<'de, D: Deserializer<'de>>(reader: D) -> std::result::Result<Option<usize>, D::Error> {
+pub(super) fn optional_count<'de, D: Deserializer<'de>>(
+    reader: D,
+) -> std::result::Result<Option<usize>, D::Error> {
     Ok(Option::<Count>::deserialize(reader)?.map(|count| count.0))
 }
 
@@ -90,11 +95,16 @@ pub(super) fn parse_config<T: Record + DeserializeOwned>(json: &[u8]) -> Result<
     let located = |error: &serde_json::Error, field: &str| {
         invalid!("line {}: {field}{}", error.line(), explain(error, json))
     };
-    let config = serde_path_to_error::deserialize(reader).map_err(|error| match error.path().iter().next() {
-        Some(serde_path_to_error::Segment::Map { key }) => located(error.inner(), &format!("{key:.80}: ")),
-        _ => located(error.inner(), ""),
+    let config = serde_path_to_error::deserialize(reader).map_err(|error| {
+        match error.path().iter().next() {
+            Some(serde_path_to_error::Segment::Map { key }) => {
+                located(error.inner(), &format!("{key:.80}: "))
+            }
+            _ => located(error.inner(), ""),
+        }
     })?;
-    let keys: BTreeMap<String, IgnoredAny> = serde_json::from_slice(json).map_err(|error| located(&error, ""))?;
+    let keys: BTreeMap<String, IgnoredAny> =
+        serde_json::from_slice(json).map_err(|error| located(&error, ""))?;
     T::check_keys(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
     Ok(config)
 }

@@ -5,6 +5,7 @@
 
 use std::sync::LazyLock;
 
+use super::memory;
 use crate::Result;
 use crate::error::choice;
 
@@ -66,6 +67,10 @@ pub fn sum_by<T: num_traits::Float>(values: &[T], term: impl Fn(T) -> T) -> T {
     let mut lanes = [T::zero(); LANES];
     let (whole, rest) = values.as_chunks::<LANES>();
     for chunk in whole {
+        // One stream of reads does not fill the memory bus by itself.
+        for line in (0..size_of_val(chunk)).step_by(memory::CACHE_LINE) {
+            memory::prefetch(chunk.as_ptr().wrapping_byte_add(line + 2048));
+        }
         for lane in 0..LANES {
             lanes[lane] = lanes[lane] + term(chunk[lane]);
         }
