@@ -58,7 +58,7 @@ stress: $(VENV)/.test build
 # Needs cargo-fuzz. RUSTC_BOOTSTRAP lets a stable compiler use the address sanitizer.
 FUZZ_SECONDS ?= 60
 fuzz:
-	for target in examples models; do \
+	for target in json models; do \
 		mkdir -p fuzz/corpus/$$target && \
 		RUSTC_BOOTSTRAP=1 cargo fuzz run $$target fuzz/corpus/$$target tests/samples/v1 -- -dict=fuzz/tokens.dict \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=64 || exit 1; \

@@ -11,7 +11,9 @@ fn pass(param: &mut [f32], grad: &[f32], first: &mut [f32], second: &mut [f32]) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stream(arrays: &[*mut f32; 4], len: usize, threads: usize) {
     // SAFETY: the caller's promise.
-    let [p, g, m, v] = arrays.map(|start| unsafe { std::slice::from_raw_parts_mut(start, len) }.chunks_mut(len.div_ceil(threads)));
+    let [p, g, m, v] = arrays.map(|start| {
+        unsafe { std::slice::from_raw_parts_mut(start, len) }.chunks_mut(len.div_ceil(threads))
+    });
     std::thread::scope(|scope| {
         for (((p, g), m), v) in p.zip(g).zip(m).zip(v) {
             scope.spawn(|| pass(p, g, m, v));

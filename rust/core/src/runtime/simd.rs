@@ -86,9 +86,14 @@ pub fn sum_by<T: num_traits::Float>(values: &[T], term: impl Fn(T) -> T) -> T {
 
 /// The position of the first NaN or infinity.
 pub fn first_not_finite(values: &[f32]) -> Option<usize> {
-    let all_finite = dispatch(
+    // The bits of magnitudes sort as the magnitudes do, with infinity and NaN on top.
+    let largest = dispatch(
         #[inline(always)]
-        || values.iter().fold(true, |all, x| all & x.is_finite()),
+        || values.iter().fold(0, |top, x| x.abs().to_bits().max(top)),
     );
-    if all_finite { None } else { values.iter().position(|x| !x.is_finite()) }
+    if largest < f32::INFINITY.to_bits() {
+        None
+    } else {
+        values.iter().position(|x| !x.is_finite())
+    }
 }

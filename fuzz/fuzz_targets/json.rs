@@ -20,5 +20,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             }
         }
     }
-    let _ = (TrainingExample::from_json(bytes), TrainingConfig::from_json(bytes), BatchConfig::from_json(bytes));
+    let _ = (
+        TrainingExample::from_json(bytes),
+        TrainingConfig::from_json(bytes),
+        BatchConfig::from_json(bytes),
+    );
 });
