@@ -1,6 +1,7 @@
 """Long runs keep memory flat, and valgrind finds nothing."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,4 +92,4 @@ def test_valgrind_finds_no_fault_in_our_code(tmp_path):
         subprocess.run(
             [*valgrind, sys.executable, *arguments], cwd=ROOT / "tests", env=environment, check=True
         )
-        assert "_core" not in log.read_text(), log.read_text()[:5000]
+        assert not re.findall(r".*(?:\b_core\b|ferrostep_core|pulp::).*", log.read_text())
