@@ -1,8 +1,9 @@
 """Sets of training examples."""
 
+import functools
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
 
@@ -37,14 +38,27 @@ def _as_list(names: str | Iterable[str] | None) -> Any:
     return [names] if isinstance(names, str) else names
 
 
+def _kept(build: Callable[["ExampleSet"], Floats]) -> Callable[["ExampleSet"], Floats]:
+    """Build a column once, so that `data.quality[i]` in a loop is not quadratic."""
+
+    @functools.wraps(build)
+    def get(data: "ExampleSet") -> Floats:
+        key = f"_{build.__name__}"
+        if key not in vars(data):
+            vars(data)[key] = build(data)
+        # A view, so that nobody can reshape the kept array.
+        column: Floats = vars(data)[key].view()
+        return column
+
+    return get
+
+
 class ExampleSet:
     """Examples stored by column, all with embeddings of one width. Immutable.
 
     Make one from `TrainingExample` objects, or with `read`, `from_arrays` or `from_arrow`.
     `data[i]` is an example; a slice, a list of rows or a boolean mask gives a view.
     """
-
-    __slots__ = ("__weakref__", "_examples", "_skipped")
 
     def __init__(self, examples: Iterable[TrainingExample]) -> None:
         self._examples = _core.Examples(examples)
@@ -153,31 +167,37 @@ class ExampleSet:
         return self._examples.width()
 
     @property
+    @_kept
     def embedding(self) -> Floats:
         """Read-only, (rows, width). A copy for a view, or a set in several pieces."""
         return read_only(self._examples.matrix("embedding"))
 
     @property
+    @_kept
     def activations(self) -> Floats:
         """Each row's activations, or else its embedding. The rows must have one length."""
         return read_only(self._examples.matrix("activations"))
 
     @property
+    @_kept
     def attention(self) -> Floats:
         """Each row's attention, or else 64 values of 1/64. The rows must have one length."""
         return read_only(self._examples.matrix("attention"))
 
     @property
+    @_kept
     def quality(self) -> Floats:
         """Each row's quality."""
         return read_only(self._examples.quality())
 
     @property
+    @_kept
     def reward(self) -> Floats:
         """Each row's reward, or else its quality."""
         return read_only(self._examples.reward())
 
     @property
+    @_kept
     def weight(self) -> Floats:
         """Each row's weight."""
         return read_only(self._examples.weight())

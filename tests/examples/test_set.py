@@ -34,6 +34,12 @@ def test_copies_are_equal(data):
         assert list(other) == list(data) and other == data and other.width == 4
 
 
+def test_columns_are_built_once():
+    view = DATA[::2]
+    assert np.shares_memory(view.embedding, view.embedding)
+    assert np.shares_memory(view.reward, view.reward)
+
+
 def test_from_arrays_takes_all_nine_fields():
     columns = {
         field: [getattr(example, field) for example in EXAMPLES] for field in EXAMPLES[0].to_dict()
