@@ -9,7 +9,8 @@ use crate::error::ensure;
 use crate::records::{MAX_RECORD_BYTES, skip_space};
 use crate::{Error, Result};
 
-const PIECE_BYTES: usize = 512 << 10;
+/// Tiny when fuzzing, so that short inputs get cut too.
+const PIECE_BYTES: usize = if cfg!(fuzzing) { 96 } else { 512 << 10 };
 
 pub(super) struct Splitter<'a, R> {
     text: R,
