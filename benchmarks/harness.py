@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 Call = Callable[[], object]
 
@@ -47,12 +47,11 @@ def duration(seconds: float) -> str:
 
 @dataclass
 class Bench:
-    """Prints rows whose name holds `only`, and keeps their ratios."""
+    """Prints rows whose name holds `only`."""
 
     only: str = ""
     banking77: str | None = None
     csv: str | None = None
-    ratios: dict[str, float] = field(default_factory=dict)
 
     def wants(self, case: str) -> bool:
         return any(part in case for part in self.only.split("|"))
@@ -72,9 +71,9 @@ class Bench:
 
     def report(self, case: str, times: Mapping[str, float]) -> None:
         peers = sorted((value, name) for name, value in times.items() if name != "ferrostep")
-        self.ratios[case] = peers[0][0] / times["ferrostep"]
+        ratio = peers[0][0] / times["ferrostep"]
         listed = ", ".join(f"{name} {duration(value)}" for value, name in peers)
         print(
-            f"| {case} | {duration(times['ferrostep'])} | {listed} | {self.ratios[case]:.2f} |",
+            f"| {case} | {duration(times['ferrostep'])} | {listed} | {ratio:.2f} |",
             flush=True,
         )

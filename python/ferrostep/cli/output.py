@@ -1,10 +1,10 @@
 """Results on standard output, for people or for programs."""
 
 import argparse
-import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from .._json import result_to_json
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +20,10 @@ def printable(text: str) -> str:
     )
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no infinity; like serde, we write null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "none" if value in (None, {}) else str(value)
 
 
 def _lines(result: Mapping[str, Any], indent: str) -> Iterator[str]:
@@ -34,15 +33,8 @@ def _lines(result: Mapping[str, Any], indent: str) -> Iterator[str]:
             yield indent + printable(key)
             yield from _lines(value, indent + "  ")
         else:
-            text = (
-                f"{value:.6g}"
-                if isinstance(value, float)
-                else "none"
-                if value in (None, {})
-                else str(value)
-            )
-            yield f"{indent}{printable(key):<{width}}  {printable(text)}"
+            yield f"{indent}{printable(key):<{width}}  {printable(_text(value))}"
 
 
 def show(result: Mapping[str, Any], as_json: bool) -> None:
-    print(json.dumps(_finite(result)) if as_json else "\n".join(_lines(result, "")))
+    print(result_to_json(result) if as_json else "\n".join(_lines(result, "")))

@@ -1,7 +1,6 @@
 """The image's ``train`` entry point. Local runs start this same program."""
 
 import contextlib
-import json
 import os
 import socket
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._extras import require
+from .._json import result_to_json
 from ..training import Epoch
 from .container import (
     BASE_VARIABLE,
@@ -79,8 +79,7 @@ def _train(layout: Layout) -> None:
     if is_first:
         print("final", *(f"{name}={value}" for name, value in summary["metrics"].items()))
         layout.output_data.mkdir(parents=True, exist_ok=True)
-        finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
-        (layout.output_data / SUMMARY_FILE).write_text(json.dumps(finite), encoding="utf-8")
+        (layout.output_data / SUMMARY_FILE).write_text(result_to_json(summary), encoding="utf-8")
 
 
 @contextlib.contextmanager
