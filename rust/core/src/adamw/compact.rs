@@ -8,7 +8,7 @@
 //! So rounding is dithered, by a fixed low-discrepancy sequence of position and step.
 
 use super::kernel::Real;
-use super::view::{BLOCK, Stage};
+use super::stage::{BLOCK, Stage};
 
 /// Per block: the first moment's unit, the grid's origin, and the log2 of its spacing.
 pub(super) type Scales = [f32; 3];
@@ -64,15 +64,20 @@ pub(super) fn decode<'a, R: Real>(
     [first_stage, second_stage]: [&'a mut Stage; 2],
 ) -> (&'a mut [R], &'a mut [R]) {
     let (origin, shift) = (origin.to_bits(), (spacing as u32).clamp(1, 23));
-    let m = first
-        .iter()
-        .zip(second)
-        .map(|(&m, &v)| f32::from(m) * unit * rough_root(v.into(), origin, shift));
-    let v = second.iter().map(|&code| {
-        f32::from_bits(if code == 0 { 0 } else { origin.wrapping_add(u32::from(code) << shift) })
-    });
-    let widen = |value: f32| R::round_from(value.into());
-    (first_stage.collect(m.map(widen)), second_stage.collect(v.map(widen)))
+    let (second, widen) = (&second[..first.len()], |value: f32| R::round_from(value.into()));
+    Stage::unzip(
+        first_stage,
+        second_stage,
+        first.len(),
+        #[inline(always)]
+        |i| {
+            let code = u32::from(second[i]);
+            let m = f32::from(first[i]) * unit * rough_root(code, origin, shift);
+            let rise = code << (shift - 1);
+            let v = if rise == 0 { 0 } else { origin.wrapping_add(rise << 1) };
+            (widen(m), widen(f32::from_bits(v)))
+        },
+    )
 }
 
 /// Codes one block, whose first element is number `offset` of its tensor.
@@ -100,20 +105,22 @@ pub(super) fn encode<R: Real>(
 
     let (mut code_stage, mut ratio_stage) = (Stage::new(), Stage::new());
     let phase = SECOND_DITHER.phase(offset, step);
-    let codes =
-        code_stage.collect(v.iter().zip(&SECOND_DITHER.by_position).map(|(value, noise)| {
-            let dithered = bits_of(value).min(high) + (noise.wrapping_add(phase) >> (32 - shift));
-            (dithered.max(origin) - origin) >> shift
-        }));
-    // The clamps here and below change nothing, but let the compiler pack bytes in one instruction.
-    second
-        .iter_mut()
-        .zip(&*codes)
-        .for_each(|(byte, &code)| *byte = (code as i32).clamp(0, 255) as u8);
-
-    let ratios = ratio_stage.collect(
-        m.iter().zip(&*codes).map(|(&m, &code)| m.into() as f32 / rough_root(code, origin, shift)),
+    let (m, noise) = (&m[..v.len()], &SECOND_DITHER.by_position[..v.len()]);
+    let (codes, ratios) = Stage::unzip(
+        &mut code_stage,
+        &mut ratio_stage,
+        v.len(),
+        #[inline(always)]
+        |i| {
+            let dithered =
+                bits_of(&v[i]).min(high) + (noise[i].wrapping_add(phase) >> (32 - shift));
+            let code = (dithered.max(origin) - origin) >> shift;
+            (code as i32, m[i].into() as f32 / rough_root(code, origin, shift))
+        },
     );
+    // The clamps here and below change nothing, but let the compiler pack bytes in one instruction.
+    second.iter_mut().zip(&*codes).for_each(|(byte, &code)| *byte = code.clamp(0, 255) as u8);
+
     if high == TOP {
         // An infinite second moment stops its element. Coded as finite, it needs no momentum to do so.
         ratios
@@ -128,11 +135,11 @@ pub(super) fn encode<R: Real>(
     let (unit, per_unit) =
         if largest < 1e-30 { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) };
     let phase = FIRST_DITHER.phase(offset, step);
-    for ((byte, ratio), noise) in first.iter_mut().zip(&*ratios).zip(&FIRST_DITHER.by_position) {
+    for ((code, ratio), noise) in codes.iter_mut().zip(&*ratios).zip(&FIRST_DITHER.by_position) {
         let fixed = (ratio * per_unit + FIXED_POINT).to_bits().wrapping_sub(FIXED_POINT.to_bits());
-        *byte = (fixed.wrapping_add(noise.wrapping_add(phase) >> 24) as i32 >> 8).clamp(-128, 127)
-            as i8;
+        *code = fixed.wrapping_add(noise.wrapping_add(phase) >> 24) as i32 >> 8;
     }
+    first.iter_mut().zip(&*codes).for_each(|(byte, &code)| *byte = code.clamp(-128, 127) as i8);
     [unit, f32::from_bits(origin), shift as f32]
 }
 

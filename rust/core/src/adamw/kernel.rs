@@ -3,6 +3,7 @@
 use num_traits::Float;
 
 use super::Settings;
+use super::halves::Bf16;
 
 /// A type that the update is computed in.
 pub(super) trait Real: Float + bytemuck::Pod + Into<f64> {
@@ -20,6 +21,18 @@ impl Real for f64 {
     #[inline(always)]
     fn round_from(value: f64) -> Self {
         value
+    }
+}
+
+/// A type that gradients are read from.
+pub(super) trait Input<R>: Copy {
+    fn get(self) -> R;
+}
+
+impl<R: Real> Input<R> for R {
+    #[inline(always)]
+    fn get(self) -> R {
+        self
     }
 }
 
@@ -98,16 +111,37 @@ impl<R: Real> Coefficients<R> {
     }
 }
 
-/// How far the moments run ahead of the parameters. Done in one go, an element's chain of operations
-/// is too long for the CPU to keep its divider busy, which costs 20%.
+/// How far the moments run ahead of the parameters, and those ahead of their rounding. Done in one go,
+/// an element's chain of operations is too long for the CPU to keep its divider busy, which costs 20%.
 const LEAD: usize = 64;
 
-/// One AdamW step on slices of equal length. `peak` is used only with `AMSGRAD`.
+/// One AdamW step on slices of equal length. With `rounded`, `param` is that parameter's master.
 #[inline(always)]
-pub(super) fn update<R: Real, const AMSGRAD: bool>(
+pub(super) fn update<R: Real>(
+    c: Coefficients<R>,
+    (param, rounded): (&mut [R], Option<&mut [Bf16]>),
+    grad: &[impl Input<R>],
+    (first, second, peak): (&mut [R], &mut [R], Option<&mut [R]>),
+) {
+    match (peak, rounded.filter(|_| size_of::<R>() == size_of::<f32>())) {
+        (None, None) => run::<R, false, false>(c, param, &mut [], grad, first, second, &mut []),
+        (Some(peak), None) => run::<R, true, false>(c, param, &mut [], grad, first, second, peak),
+        (None, Some(rounded)) => {
+            run::<R, false, true>(c, param, rounded, grad, first, second, &mut [])
+        }
+        (Some(peak), Some(rounded)) => {
+            run::<R, true, true>(c, param, rounded, grad, first, second, peak)
+        }
+    }
+}
+
+/// The slices are separate arguments so that the compiler knows that they do not overlap.
+#[inline(always)]
+fn run<R: Real, const AMSGRAD: bool, const BF16: bool>(
     c: Coefficients<R>,
     param: &mut [R],
-    grad: &[R],
+    rounded: &mut [Bf16],
+    grad: &[impl Input<R>],
     first: &mut [R],
     second: &mut [R],
     peak: &mut [R],
@@ -115,9 +149,10 @@ pub(super) fn update<R: Real, const AMSGRAD: bool>(
     let len = param.len();
     let (grad, first, second) = (&grad[..len], &mut first[..len], &mut second[..len]);
     let peak = if AMSGRAD { &mut peak[..len] } else { peak };
+    let rounded = if BF16 { &mut rounded[..len] } else { rounded };
     macro_rules! moments {
         ($i:expr) => {
-            (first[$i], second[$i]) = c.moments(grad[$i], first[$i], second[$i]);
+            (first[$i], second[$i]) = c.moments(grad[$i].get(), first[$i], second[$i]);
             if AMSGRAD {
                 peak[$i] = at_least(peak[$i], second[$i]);
             }
@@ -125,21 +160,39 @@ pub(super) fn update<R: Real, const AMSGRAD: bool>(
     }
     macro_rules! parameter {
         ($i:expr) => {
-            param[$i] =
-                c.parameter(param[$i], first[$i], if AMSGRAD { peak[$i] } else { second[$i] });
+            let mut p = param[$i];
+            if BF16 {
+                p = R::round_from(rounded[$i].or_master(p.into() as f32).into());
+            }
+            param[$i] = c.parameter(p, first[$i], if AMSGRAD { peak[$i] } else { second[$i] });
         };
     }
-    let lead = LEAD.min(len);
-    for i in 0..lead {
+    macro_rules! round {
+        ($i:expr) => {
+            if BF16 {
+                rounded[$i] = Bf16::nearest(param[$i].into() as f32);
+            }
+        };
+    }
+    let lag = if BF16 { LEAD } else { 0 };
+    let steady = len.saturating_sub(lag + LEAD);
+    for i in 0..len - steady {
         moments!(i);
     }
-    for i in 0..len - lead {
-        // SAFETY: the loop runs only if `lead` is `LEAD`. A bounds check would force a scalar tail.
-        unsafe { std::hint::assert_unchecked(i < len && i + LEAD < len) };
+    for i in 0..lag.min(len) {
         parameter!(i);
-        moments!(i + LEAD);
     }
-    for i in len - lead..len {
+    for i in 0..steady {
+        // SAFETY: by the definition of `steady`. A bounds check would force a scalar tail.
+        unsafe { std::hint::assert_unchecked(i < len && i + lag < len && i + lag + LEAD < len) };
+        round!(i);
+        parameter!(i + lag);
+        moments!(i + lag + LEAD);
+    }
+    for i in steady + lag..len {
         parameter!(i);
+    }
+    for i in steady..len {
+        round!(i);
     }
 }

@@ -3,6 +3,7 @@
 //! [`AdamW`] owns its state. [`Plan`] is the step alone, for hosts that keep the state themselves.
 
 pub mod compact;
+mod halves;
 mod kernel;
 mod norm;
 mod optimizer;
@@ -12,6 +13,7 @@ mod saved;
 mod schedule;
 mod settings;
 mod slot;
+mod stage;
 mod view;
 
 pub use optimizer::{AdamW, Group, Options, Parameter};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::kernel::Real;
-use super::view::{BLOCK, Stage};
+use super::stage::{BLOCK, Stage};
 use super::{Dtype, View};
 use crate::runtime::simd;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::kernel::Coefficients;
 use super::norm::{self, PIECE};
 use super::overlap::Span;
-use super::view::BLOCK;
+use super::stage::BLOCK;
 use super::{Slot, View};
 use crate::error::{ensure, invalid};
 use crate::runtime::parallel;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::kernel::{self, Coefficients, Real};
-use super::view::{self, BLOCK, Stage};
-use super::{Dtype, Moments, Settings, View, compact};
+use super::halves::Bf16;
+use super::kernel::{self, Coefficients, Input, Real};
+use super::stage::{BLOCK, Stage};
+use super::{Dtype, Moments, Settings, View, compact, halves};
 use crate::error::choice;
 use crate::runtime::simd;
 use crate::{Error, Result};
@@ -146,140 +147,128 @@ impl Slot {
     pub(super) unsafe fn update(&self, range: Range<usize>, c: &Coefficients<f64>, saturate: bool) {
         let is_direct = !saturate
             && self.scales.is_none()
-            && [&self.param, &self.grad].into_iter().chain(self.state()).all(View::is_direct);
+            && self.param.dtype != Dtype::F16
+            && [&self.param, &self.grad].into_iter().chain(self.state()).all(View::is_dense);
         let block = if is_direct { range.len() } else { BLOCK };
         // SAFETY: the caller's promise; `new` checked the types and lengths.
         unsafe {
-            if self.param.dtype == Dtype::F64 {
-                simd::dispatch(
+            match self.grad.dtype {
+                Dtype::F64 => self.update_as::<f64>(range, block, c.rounded(), saturate),
+                Dtype::Bf16 if !saturate => simd::dispatch(
                     #[inline(always)]
-                    || self.update_blocks::<f64>(range, block, c.rounded(), saturate),
-                );
-            } else {
-                simd::dispatch(
-                    #[inline(always)]
-                    || self.update_blocks::<f32>(range, block, c.rounded(), saturate),
-                );
+                    || {
+                        let stage = &mut Stage::new();
+                        for range in blocks(range, block) {
+                            let grad = &*self.grad.locate::<Bf16>(&range, stage);
+                            self.update_block::<f32>(&range, grad, c.rounded());
+                        }
+                    },
+                ),
+                _ => self.update_as::<f32>(range, block, c.rounded(), saturate),
             }
         }
     }
 
+    /// Brings the gradient to `R`, the arithmetic type, before the kernel sees it.
+    ///
     /// # Safety
-    /// As for `update`; `R` is the arithmetic type, and only direct views get more than a block.
+    /// As for `update`; only direct views get more than a block.
     #[inline(always)]
-    unsafe fn update_blocks<R: Real>(
+    unsafe fn update_as<R: Real>(
         &self,
         all: Range<usize>,
         block: usize,
         c: Coefficients<R>,
         saturate: bool,
     ) {
-        let mut grad_stages = [Stage::new(), Stage::new()];
-        let [s0, s1, s2, s3, s4, s5, s6, s7, s8] = &mut std::array::from_fn(|_| Stage::new());
-        for start in all.clone().step_by(block) {
-            let range = &(start..all.end.min(start + block));
-            let scales_range = &(start / BLOCK * 3..start / BLOCK * 3 + 3);
-            if block == BLOCK {
-                // Blocks alternate between loading and computing, which leaves memory idle unless told.
-                for view in [&self.param, &self.grad, &self.first, &self.second] {
-                    view.prefetch_block(start + 2 * BLOCK);
-                }
-                self.master.iter().for_each(|view| view.prefetch_block(start + 2 * BLOCK));
-            }
-            // SAFETY: the caller's promise. Each view is opened once, as its own element type.
-            unsafe {
-                let mut grad = self.grad.read::<R>(range, &mut grad_stages);
-                if saturate {
-                    let limit =
-                        R::max_value().sqrt() / (c.gradient_scale.abs() * R::round_from(2.0));
-                    grad = s0.collect(grad.iter().map(|g| g.min(limit).max(-limit)));
-                }
-                let values = self.master.as_ref().unwrap_or(&self.param);
-                let param = values.open::<R>(range, s1);
-                let halves = self.master.as_ref().map(|_| self.param.open::<u16>(range, s2));
-                if let Some(halves) = &halves {
-                    follow_outside_changes(
-                        self.param.dtype,
-                        halves,
-                        bytemuck::cast_slice_mut(param),
-                    );
-                }
-                let mut codes = None;
-                let (first, second) = match &self.scales {
-                    None => (self.first.open::<R>(range, s3), self.second.open::<R>(range, s4)),
-                    Some(scales) => {
-                        let (first, second, scales) = codes.insert((
-                            self.first.open::<i8>(range, s5),
-                            self.second.open::<u8>(range, s6),
-                            scales.open::<f32>(scales_range, s7),
-                        ));
-                        compact::decode(first, second, [scales[0], scales[1], scales[2]], [s3, s4])
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                let (stages, limited) = (&mut [Stage::new(), Stage::new()], &mut Stage::new());
+                for range in blocks(all, block) {
+                    // SAFETY: the caller's promise.
+                    let mut grad = unsafe { self.grad.read::<R>(&range, stages) };
+                    if saturate {
+                        let limit =
+                            R::max_value().sqrt() / (c.gradient_scale.abs() * R::round_from(2.0));
+                        grad = limited.collect(grad.iter().map(|g| g.min(limit).max(-limit)));
                     }
-                };
-
-                if let Some(view) = &self.peak {
-                    let peak = view.open::<R>(range, s8);
-                    kernel::update::<R, true>(c, param, grad, first, second, peak);
-                    view.close(range, peak);
-                } else {
-                    kernel::update::<R, false>(c, param, grad, first, second, &mut []);
+                    // SAFETY: as above.
+                    unsafe { self.update_block(&range, grad, c) };
                 }
+            },
+        )
+    }
 
-                if let (Some(view), Some((first_codes, second_codes, scales))) =
-                    (&self.scales, codes)
-                {
-                    let (codes, eps) =
-                        ((&mut *first_codes, &mut *second_codes), c.eps.into() as f32);
-                    scales.copy_from_slice(&compact::encode(
-                        (first, second),
-                        codes,
-                        start,
-                        self.step,
-                        eps,
+    /// # Safety
+    /// As for `update_as`.
+    #[inline(always)]
+    unsafe fn update_block<R: Real>(
+        &self,
+        range: &Range<usize>,
+        grad: &[impl Input<R>],
+        c: Coefficients<R>,
+    ) {
+        let [s1, s2, s3, s4, s5, s6, s7, s8] = &mut std::array::from_fn(|_| Stage::new());
+        let scales_range = &(range.start / BLOCK * 3..range.start / BLOCK * 3 + 3);
+        // SAFETY: the caller's promise. Each view is opened once, as its own element type.
+        unsafe {
+            let values = self.master.as_ref().unwrap_or(&self.param);
+            let param = values.open::<R>(range, s1);
+            let mut rounded = self.master.as_ref().map(|_| self.param.open::<u16>(range, s2));
+            let is_f16 = self.param.dtype == Dtype::F16;
+            if let Some(rounded) = rounded.as_deref().filter(|_| is_f16) {
+                halves::follow_f16(rounded, bytemuck::cast_slice_mut(param));
+            }
+            let mut codes = None;
+            let (first, second) = match &self.scales {
+                None => (self.first.open::<R>(range, s3), self.second.open::<R>(range, s4)),
+                Some(scales) => {
+                    let (first, second, scales) = codes.insert((
+                        self.first.open::<i8>(range, s5),
+                        self.second.open::<u8>(range, s6),
+                        scales.open::<f32>(scales_range, s7),
                     ));
-                    self.first.close(range, first_codes);
-                    self.second.close(range, second_codes);
-                    view.close(scales_range, scales);
-                } else {
-                    self.first.close(range, first);
-                    self.second.close(range, second);
+                    compact::decode(first, second, [scales[0], scales[1], scales[2]], [s3, s4])
                 }
-                values.close(range, param);
-                if let Some(halves) = halves {
-                    view::narrow(self.param.dtype, bytemuck::cast_slice(param), halves);
-                    self.param.close(range, halves);
+            };
+            let mut peak = self.peak.as_ref().map(|view| view.open::<R>(range, s8));
+
+            let as_bf16 = rounded.as_deref_mut().filter(|_| !is_f16).map(bytemuck::cast_slice_mut);
+            kernel::update(c, (param, as_bf16), grad, (first, second, peak.as_deref_mut()));
+
+            if let (Some(view), Some(peak)) = (&self.peak, peak) {
+                view.close(range, peak);
+            }
+            if let (Some(view), Some((first_codes, second_codes, scales))) = (&self.scales, codes) {
+                let (codes, eps) = ((&mut *first_codes, &mut *second_codes), c.eps.into() as f32);
+                scales.copy_from_slice(&compact::encode(
+                    (first, second),
+                    codes,
+                    range.start,
+                    self.step,
+                    eps,
+                ));
+                self.first.close(range, first_codes);
+                self.second.close(range, second_codes);
+                view.close(scales_range, scales);
+            } else {
+                self.first.close(range, first);
+                self.second.close(range, second);
+            }
+            values.close(range, param);
+            if let Some(rounded) = rounded {
+                if is_f16 {
+                    halves::narrow_f16(bytemuck::cast_slice(param), rounded);
                 }
+                self.param.close(range, rounded);
             }
         }
     }
 }
 
-/// Where a half parameter is no longer its master rounded, someone else has set it, and it wins.
+/// Cuts `all` into runs of `size` elements.
 #[inline(always)]
-fn follow_outside_changes(dtype: Dtype, halves: &[u16], master: &mut [f32]) {
-    if dtype == Dtype::Bf16 {
-        // The same test without rounding: the master is within half a unit in the last place.
-        let wide = |half: u16| u32::from(half) << 16;
-        let gap =
-            |master: f32, half| master.to_bits().wrapping_sub(wide(half)).wrapping_add(0x8000);
-        // Looking first avoids masked stores, which are slow on AMD.
-        if master.iter().zip(halves).fold(0, |most, (&m, &half)| gap(m, half).max(most)) > 0x1_0000
-        {
-            for (master, &half) in master.iter_mut().zip(halves) {
-                if gap(*master, half) > 0x1_0000 {
-                    *master = f32::from_bits(wide(half));
-                }
-            }
-        }
-        return;
-    }
-    let (mut narrow_stage, mut wide_stage) = (Stage::new(), Stage::new());
-    let expected = narrow_stage.collect(halves.iter().map(|_| 0));
-    view::narrow(dtype, master, expected);
-    if expected != halves {
-        let actual = view::widen(dtype, halves, &mut wide_stage);
-        for i in (0..halves.len()).filter(|&i| expected[i] != halves[i]) {
-            master[i] = actual[i];
-        }
-    }
+fn blocks(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(size).map(move |start| start..all.end.min(start + size))
 }

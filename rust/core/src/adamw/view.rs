@@ -1,43 +1,13 @@
 //! Someone else's tensor: an address, an element type and a layout.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use smallvec::SmallVec;
 
+use super::halves;
 use super::kernel::Real;
+use super::stage::Stage;
 use crate::error::{choice, ensure};
-use crate::runtime::memory;
-
-/// How many elements are converted or gathered at once; also the block of 8-bit moments.
-pub(super) const BLOCK: usize = 256;
-
-/// Room for one block of any element type.
-#[repr(align(64))]
-pub(super) struct Stage(MaybeUninit<[f64; BLOCK]>);
-
-impl Stage {
-    #[inline(always)]
-    pub fn new() -> Self {
-        Self(MaybeUninit::uninit())
-    }
-
-    /// Holds `values`, which are at most a block.
-    #[inline(always)]
-    pub fn collect<T: Copy>(&mut self, values: impl ExactSizeIterator<Item = T>) -> &mut [T] {
-        assert!(size_of::<T>() <= size_of::<f64>() && values.len() <= BLOCK);
-        let (start, mut len) = (self.0.as_mut_ptr().cast::<T>(), 0);
-        for (index, value) in (0..BLOCK).zip(values) {
-            // SAFETY: the stage is aligned, and has room for a block.
-            unsafe { start.add(index).write(value) };
-            len = index + 1;
-        }
-        // SAFETY: those values have just been written.
-        unsafe { std::slice::from_raw_parts_mut(start, len) }
-    }
-}
 
 choice! {
     /// An element type, by its NumPy name. The integers hold 8-bit moments.
@@ -243,11 +213,14 @@ impl View {
     /// # Safety
     /// The view must be live, `T` must have its element size, and `range` must lie within it.
     #[inline(always)]
-    unsafe fn locate<T: Copy>(&self, range: &Range<usize>, stage: &mut Stage) -> *mut [T] {
+    pub(super) unsafe fn locate<T: Copy>(
+        &self,
+        range: &Range<usize>,
+        stage: &mut Stage,
+    ) -> *mut [T] {
         let mut start = self.start.cast::<T>().wrapping_add(range.start);
         if !self.is_dense() {
-            assert!(range.len() <= BLOCK);
-            start = stage.0.as_mut_ptr().cast();
+            start = stage.room(range.len());
             // SAFETY: by the caller's promise each address holds a `T`; the stage has room.
             self.walk(range.clone(), |i, address| unsafe {
                 start.add(i).write(address.cast::<T>().read_unaligned())
@@ -284,17 +257,6 @@ impl View {
         }
     }
 
-    /// Starts loading the block at element `first`, which may lie past the end.
-    #[inline(always)]
-    pub(super) fn prefetch_block(&self, first: usize) {
-        if self.is_dense() {
-            let size = self.dtype.size();
-            for offset in (0..BLOCK * size).step_by(memory::CACHE_LINE) {
-                memory::prefetch(self.start.wrapping_add(first * size + offset));
-            }
-        }
-    }
-
     /// Whether `read` copies nothing, and so takes a range of any length.
     pub(super) fn is_direct(&self) -> bool {
         self.is_dense() && !self.dtype.is_half()
@@ -316,27 +278,7 @@ impl View {
             return unsafe { &*self.locate(range, gathered) };
         }
         // SAFETY: the caller's promise; half types are two bytes.
-        let halves: &[u16] = unsafe { &*self.locate(range, gathered) };
-        bytemuck::cast_slice(widen(self.dtype, halves, widened))
-    }
-}
-
-#[inline(always)]
-pub(super) fn widen<'a>(dtype: Dtype, halves: &[u16], stage: &'a mut Stage) -> &'a [f32] {
-    if dtype == Dtype::Bf16 {
-        return stage.collect(halves.iter().map(|&half| f32::from_bits(u32::from(half) << 16)));
-    }
-    let wide = stage.collect(halves.iter().map(|_| 0.0));
-    bytemuck::cast_slice::<u16, f16>(halves).convert_to_f32_slice(wide);
-    wide
-}
-
-#[inline(always)]
-pub(super) fn narrow(dtype: Dtype, wide: &[f32], halves: &mut [u16]) {
-    if dtype == Dtype::F16 {
-        return bytemuck::cast_slice_mut::<u16, f16>(halves).convert_from_f32_slice(wide);
-    }
-    for (half, &value) in halves.iter_mut().zip(wide) {
-        *half = bf16::from_f32(value).to_bits();
+        let values: &[u16] = unsafe { &*self.locate(range, gathered) };
+        bytemuck::cast_slice(halves::widen(self.dtype, values, widened))
     }
 }
