@@ -26,10 +26,19 @@ Cases = dict[str, tuple[Call, str, Call]]
 
 
 def _synced(path: Path, write: Any) -> Call:
+    """Replaces the file as safely as we do."""
+
+    def sync(path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
     def run() -> None:
-        write(path)
-        with path.open("rb") as file:
-            os.fsync(file)
+        temporary = path.with_suffix(".tmp")
+        write(temporary)
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
 
     return run
 
@@ -81,7 +90,6 @@ def _sets(rows: int, folder: Path) -> Cases:
     )
     random, table, batches = np.random.default_rng(0), data.to_arrow(), data.batches(batch_size=64)
     data.write(folder / "ours.parquet")
-    pq.write_table(table, folder / "theirs.parquet")
 
     def select(rows: Any) -> Any:
         return {name: column[rows] for name, column in columns.items()}
@@ -91,13 +99,16 @@ def _sets(rows: int, folder: Path) -> Cases:
         return (
             matrix,
             np.isfinite(matrix).all(),
-            table["quality"].to_numpy(),
+            *(table[name].to_numpy() for name in ("quality", "reward", "weight")),
             table["route"].to_pylist(),
         )
 
     def to_table() -> Any:
         vectors = pa.FixedSizeListArray.from_arrays(x.ravel(), 384)
-        return pa.table({**columns, "embedding": vectors})
+        absent = pa.nulls(rows, pa.list_(pa.float32()))
+        empty = pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), pa.array([], pa.string()))
+        rest = {"activations": absent, "attention": absent, "context": empty, "tags": empty}
+        return pa.table({**columns, "embedding": vectors, **rest})
 
     def routes_by_batch() -> Any:
         return [

@@ -14,7 +14,8 @@ pa: Any = require("pyarrow", "arrow")
 FIELDS = tuple(_core.TrainingExample([0.0], 0.0).to_dict())
 _FLOAT32 = pa.float32()
 _VECTORS, _STRINGS = pa.large_list(_FLOAT32), pa.large_string()
-_NO_STRINGS = pa.array([], _STRINGS)
+_NAME_TYPES = (_STRINGS, pa.string(), pa.string_view(), pa.null())
+_STRING_LISTS = pa.large_list(_STRINGS)
 ColumnNames = Mapping[str, str | None]
 
 
@@ -40,14 +41,9 @@ def choose_columns(names: list[Any], columns: ColumnNames | None) -> dict[str, s
             raise ValueError(f"columns: {_core.unknown_field_message(str(field), list(FIELDS))}")
         if name is not None and name not in names:
             raise ValueError(f"there is no column {name!r} for {field}; the columns are {names}")
-    for name in names:
+    for name in [name for name in names if name not in FIELDS]:
         plain = "".join(str(name).split()).lower()
-        if (
-            plain != name
-            and plain in FIELDS
-            and plain not in columns
-            and name not in columns.values()
-        ):
+        if plain in FIELDS and plain not in columns and name not in columns.values():
             raise ValueError(f"unknown column {name!r}; did you mean {plain!r}?")
     wanted = {field: columns.get(field, field) for field in FIELDS}
     chosen = {field: name for field, name in wanted.items() if name is not None and name in names}
@@ -95,21 +91,17 @@ def _vectors(field: str, chunk: Any) -> Any:
     if chunk.null_count == len(chunk):
         return len(chunk)
     if pa.types.is_fixed_size_list(chunk.type) and not chunk.null_count:
-        return _floats(field, chunk.flatten()).reshape(len(chunk), chunk.type.list_size)
+        rows, width = len(chunk), chunk.type.list_size
+        return _floats(field, chunk.values.slice(chunk.offset * width, rows * width)).reshape(
+            rows, width
+        )
     values, offsets = _lists(field, chunk)
     return _floats(field, values), offsets, chunk.is_valid().to_numpy(zero_copy_only=False)
 
 
 def _strings(field: str, array: Any) -> tuple[list[str], Any]:
     kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-    tests = (
-        pa.types.is_string,
-        pa.types.is_large_string,
-        pa.types.is_string_view,
-        pa.types.is_integer,
-        pa.types.is_null,
-    )
-    if not any(test(kind) for test in tests):
+    if kind not in _NAME_TYPES and not pa.types.is_integer(kind):
         raise TypeError(f"{field} must hold strings, not {array.type}")
     if pa.types.is_dictionary(array.type):
         array = array.dictionary.cast(_STRINGS).take(array.indices)
@@ -121,22 +113,13 @@ def _strings(field: str, array: Any) -> tuple[list[str], Any]:
 def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
     """float32 vectors stay where they are, chunk by chunk."""
     is_frame = not isinstance(table, pa.Table)
-    chosen = choose_columns(list(table.columns if is_frame else table.column_names), columns)
+    chosen = choose_columns(list(table.columns) if is_frame else table.schema.names, columns)
     arrays = {
         field: pa.table([pa.array(table[name])], [field])[0] if is_frame else table.column(name)
         for field, name in chosen.items()
     }
     rows = len(table)
-    flat: dict[str, Any] = {
-        "quality": np.ones(rows, np.float32),
-        "reward": np.full(rows, np.nan, np.float32),
-        "weight": np.ones(rows, np.float32),
-        "route": ([], np.full(rows, -1, np.int32)),
-        "activations": [rows],
-        "attention": [rows],
-        "context": None,
-        "tags": None,
-    }
+    flat: dict[str, Any] = {"activations": [rows], "attention": [rows]}
     for field, column in arrays.items():
         if field in ("embedding", "activations", "attention"):
             flat[field] = [_vectors(field, chunk) for chunk in column.chunks]
@@ -154,44 +137,59 @@ def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
         elif not (hasattr(array, "values") and len(array.values) == 0):
             values, offsets = _lists(field, array)
             flat[field] = (*_strings(field, values), offsets)
-    return flat
+    for field, value in ("quality", 1), ("weight", 1), ("reward", np.nan):
+        if field not in flat:
+            flat[field] = np.full(rows, value, np.float32)
+    if "route" not in flat:
+        flat["route"] = _columns.routes(None, rows)
+    return {"context": None, "tags": None, **flat}
 
 
-def _array(values: Any, kind: Any, is_null: Any = None) -> Any:
+def _empty_lists(kind: Any, rows: int, are_null: bool) -> Any:
+    zeros = pa.py_buffer(bytes(8 * (rows + 1)))
+    buffers = [zeros if are_null else None, zeros]
+    return pa.Array.from_buffers(kind, rows, buffers, children=[pa.nulls(0, kind.value_type)])
+
+
+def _validity(is_null: Any) -> Any:
+    return pa.py_buffer(np.packbits(~is_null, bitorder="little"))
+
+
+def _float_array(values: Floats, validity: Any = None) -> Any:
     """Over the same memory, and several times quicker than `pa.array`."""
-    present = None if is_null is None else pa.py_buffer(np.packbits(~is_null, bitorder="little"))
-    return pa.Array.from_buffers(kind, values.size, [present, pa.py_buffer(values.ravel())])
+    return pa.Array.from_buffers(_FLOAT32, values.size, [validity, pa.py_buffer(values.ravel())])
 
 
 def _vector_array(chunk: Any) -> Any:
-    if isinstance(chunk, int):
-        return pa.nulls(chunk, _VECTORS)
     if isinstance(chunk, np.ndarray) and chunk.shape[1]:
-        return pa.FixedSizeListArray.from_arrays(_array(chunk, _FLOAT32), chunk.shape[1])
+        return pa.FixedSizeListArray.from_arrays(_float_array(chunk), chunk.shape[1])
     if isinstance(chunk, np.ndarray):
-        return pa.array([[]] * len(chunk), _VECTORS)
+        return _empty_lists(_VECTORS, len(chunk), are_null=False)
     values, offsets, present = chunk
     return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~present))
 
 
 def _string_array(names: list[str], codes: Any) -> Any:
-    return pa.array(names, _STRINGS).take(_array(codes, pa.int32(), codes < 0))
+    text, offsets = map(pa.py_buffer, _core.spell_out(names, codes))
+    return pa.Array.from_buffers(_STRINGS, len(codes), [_validity(codes < 0), offsets, text])
 
 
 def to_table(flat: dict[str, Any]) -> Any:
-    arrays = {
-        field: _vector_array(flat[field][0]) for field in ("embedding", "activations", "attention")
-    }
-    for field in ("quality", "weight", "reward"):
-        is_null = np.isnan(flat[field]) if field == "reward" else None
-        arrays[field] = _array(flat[field], _FLOAT32, is_null)
-    arrays["route"] = _string_array(*flat["route"])
+    rows = len(flat["quality"])
+    absent = _empty_lists(_VECTORS, rows, are_null=True)
+    unlabelled = _empty_lists(_STRING_LISTS, rows, are_null=False)
+    arrays = {"route": _string_array(*flat["route"])}
+    for field in ("embedding", "activations", "attention"):
+        (chunk,) = flat[field]
+        arrays[field] = absent if isinstance(chunk, int) else _vector_array(chunk)
+    for field in ("quality", "weight"):
+        arrays[field] = _float_array(flat[field])
+    arrays["reward"] = _float_array(flat["reward"], _validity(np.isnan(flat["reward"])))
     for field in ("context", "tags"):
+        arrays[field] = unlabelled
         if flat[field]:
-            values, offsets = _string_array(*flat[field][:2]), flat[field][2]
-        else:
-            values, offsets = _NO_STRINGS, np.zeros(len(flat["quality"]) + 1, np.int64)
-        arrays[field] = pa.LargeListArray.from_arrays(_array(offsets, pa.int64()), values)
+            names, codes, offsets = flat[field]
+            arrays[field] = pa.LargeListArray.from_arrays(offsets, _string_array(names, codes))
     return pa.Table.from_batches(
         [pa.RecordBatch.from_arrays([arrays[field] for field in FIELDS], FIELDS)]
     )

@@ -47,7 +47,7 @@ def scalars(field: str, value: object, rows: int) -> Floats:
 
 def mark_missing(rewards: Floats, is_missing: Any) -> Floats:
     """The core takes NaN for "no reward", so a user's NaN becomes an infinity to refuse."""
-    if not np.any(is_missing) and not np.isnan(rewards).any():
+    if is_missing is False and not np.isnan(rewards).any():
         return rewards
     return np.where(
         is_missing, np.float32("nan"), np.where(np.isnan(rewards), np.float32("inf"), rewards)

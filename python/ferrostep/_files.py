@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TypeAlias
 
 from . import _core
@@ -12,11 +11,11 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath) -> Iterator[_core.Replacement]:
     """A temporary file that replaces `path` if the block succeeds, and vanishes if not."""
     replacement = _core.Replacement(path)
     try:
-        yield replacement.path
+        yield replacement
     except BaseException:
         replacement.close(False)
         raise

@@ -4,11 +4,9 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from . import _core
-from ._extras import require
-from ._files import StrPath, replacing
+from ._files import StrPath
 
 _FORMATS = {
     ".jsonl": "lines",
@@ -19,8 +17,6 @@ _FORMATS = {
     ".feather": "arrow",
 }
 _UNSUPPORTED_PACKING = (".bz2", ".lz4", ".xz", ".zip", ".zst")
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_ROWS_AT_ONCE = 8192
 
 Loaded = tuple[_core.Examples, int, list[str]]
 
@@ -65,43 +61,6 @@ def find_files(paths: StrPath | Iterable[StrPath], allow_none: bool = False) -> 
     return files
 
 
-def _read_table(path: Path, columns: Mapping[str, str | None] | None) -> Any:
-    from ._arrow import choose_columns, pa
-
-    # An open file, because pyarrow would take a name such as "s3:x" for a URI.
-    source = pa.memory_map(str(path.absolute()))
-    if _format(path) == "parquet":
-        file = require("pyarrow.parquet", "arrow").ParquetFile(
-            source, page_checksum_verification=True
-        )
-        names = list(dict.fromkeys(choose_columns(file.schema_arrow.names, columns).values()))
-        # In parts, so that Ctrl-C is heard and pyarrow's buffers stay small.
-        parts = list(file.iter_batches(_ROWS_AT_ONCE, columns=names))
-        return pa.Table.from_batches(parts) if parts else file.read(names)
-    is_stream = source.read_at(6, 0) != b"ARROW1"
-    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
-    if is_stream and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
-        raise ValueError("the Arrow stream has no end marker; it may be truncated")
-    # pyarrow trusts a file's offsets unless asked.
-    table.validate(full=True)
-    return table
-
-
-def _load_table(path: Path, columns: Mapping[str, str | None] | None, on_error: str) -> Loaded:
-    from ._arrow import pa, to_columns
-
-    # File trouble surfaces here. pyarrow also raises OSError for bad content.
-    path.open("rb").close()
-    try:
-        flat = to_columns(_read_table(path, columns), columns)
-        examples, count, reasons = _core.Examples.from_columns(flat, on_error)
-    except MemoryError:
-        raise
-    except (ValueError, TypeError, OSError, pa.ArrowException) as error:
-        raise ValueError(f"{path}: {error}") from None
-    return examples, count, [f"{path}: {reason}" for reason in reasons]
-
-
 def read(files: list[Path], columns: Mapping[str, str | None] | None, on_error: str) -> Loaded:
     parts: list[tuple[Path, Loaded]] = []
     for is_table, run in itertools.groupby(
@@ -109,7 +68,12 @@ def read(files: list[Path], columns: Mapping[str, str | None] | None, on_error: 
     ):
         paths = list(run)
         if is_table:
-            parts += [(path, _load_table(path, columns, on_error)) for path in paths]
+            from . import _tables
+
+            parts += [
+                (path, _tables.read(path, _format(path) == "parquet", columns, on_error))
+                for path in paths
+            ]
         elif columns:
             raise ValueError(f"{paths[0]}: columns= applies only to Parquet and Arrow files")
         else:
@@ -138,26 +102,6 @@ def write(examples: _core.Examples, path: StrPath) -> None:
     if kind in ("lines", "array"):
         examples.write_json(path, kind == "array", os.fspath(path).lower().endswith(".gz"))
         return
-    from ._arrow import pa, to_table
+    from . import _tables
 
-    flat = examples.to_columns()
-    # A borrowed array may have changed, and the file must be one that opens.
-    _core.Examples.from_columns(flat, "raise")
-    table = to_table(flat)
-    with replacing(path) as temporary, pa.OSFile(str(temporary.absolute()), "wb") as file:
-        if kind == "arrow":
-            with pa.ipc.new_file(file, table.schema) as writer:
-                writer.write_table(table)
-            return
-        # Embeddings neither repeat nor compress, and trying takes most of the time.
-        texts = ["route", "context.list.element", "tags.list.element"]
-        with require("pyarrow.parquet", "arrow").ParquetWriter(
-            file,
-            table.schema,
-            use_dictionary=texts,
-            compression=dict.fromkeys(texts, "snappy"),
-            write_statistics=["quality", "reward", "weight", "route"],
-            write_page_checksum=True,
-        ) as writer:
-            for part in table.to_batches(_ROWS_AT_ONCE):
-                writer.write_batch(part)
+    _tables.write(examples, path, kind == "parquet")

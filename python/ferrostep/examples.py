@@ -274,17 +274,22 @@ class ExampleSet:
     @overload
     def __getitem__(self, rows: slice | Sequence[int] | np.ndarray[Any, Any]) -> Self: ...
     def __getitem__(self, rows: Any) -> TrainingExample | Self:
-        if isinstance(rows, _INTEGERS):
+        if isinstance(rows, _INTEGERS) and not isinstance(rows, bool):
             return self._examples.get(rows)
         chosen = (
             np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
         )
-        if chosen.dtype == bool:
+        if chosen.dtype == bool and chosen.ndim:
             return self.filter(chosen)
+        if chosen.ndim == 0 and chosen.dtype.kind in "iu":
+            return self._examples.get(int(chosen))
         if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
             raise TypeError(
                 "rows must be an integer, a slice, a list of integers or a boolean mask"
             )
+        if chosen.dtype == np.uint64:
+            # The cast would wrap the largest values round to rows counted from the end.
+            chosen = np.minimum(chosen, np.uint64(2**63 - 1))
         return self._wrap(self._examples.take(np.array(chosen, np.int64)))
 
     def __iter__(self) -> Iterator[TrainingExample]:

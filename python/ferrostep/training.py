@@ -59,7 +59,7 @@ class History:
         axes.grid(alpha=0.3, which="both")
         axes.legend()
         with replacing(path) as temporary:
-            figure.savefig(temporary, format=Path(path).suffix[1:].lower())
+            figure.savefig(temporary.path, format=Path(path).suffix[1:].lower())
 
 
 def plot_figure(path: StrPath) -> Any:

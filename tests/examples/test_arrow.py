@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import ferrostep as fs
@@ -108,3 +109,21 @@ def test_an_arrow_file_of_many_batches_trains_from_its_mapping(writer, tmp_path)
         print(len(data), private_kb() - before < 50_000)
     """
     assert python(code, tmp_path / "big.arrow") == "50000 True"
+
+
+def test_a_slice_of_a_table_gives_those_rows():
+    data = fs.ExampleSet(varied_examples())
+    table = data.to_arrow()
+    table.validate(full=True)
+    assert fs.ExampleSet.from_arrow(table.slice(7, 11)) == data[7:18]
+
+
+def test_row_groups_keep_their_order_and_their_checksums(tmp_path):
+    data, path = fs.ExampleSet(varied_examples(100)), tmp_path / "a.parquet"
+    pq.write_table(data.to_arrow(), path, 7, write_page_checksum=True, compression="none")
+    assert fs.ExampleSet.read(path) == data
+    content = bytearray(path.read_bytes())
+    content[content.index(data.embedding[50].tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"a\.parquet.*checksum"):
+        fs.ExampleSet.read(path)

@@ -183,3 +183,18 @@ def test_batches_go_to_torch_without_a_copy():
         assert convert(batch.embedding).data_ptr() == batch.embedding.ctypes.data
     torch.from_numpy(batch.embedding).zero_()
     assert DATA.embedding.all()
+
+
+def test_a_batch_is_changed_in_place_and_never_replaced():
+    data = fs.ExampleSet.from_arrays(np.ones((4, 3), np.float32))
+    batch = next(iter(data.batches()))
+    batch.embedding *= 2
+    batch.weight /= 4
+    batch.activations[0] = 7
+    for each in batch, pickle.loads(pickle.dumps(batch)):
+        assert (each.embedding == 2).all() and (each.weight == 0.25).all()
+        assert each.activations[:, 0].tolist() == [7, 1, 1, 1] and each.route == [None] * 4
+    assert (data.embedding == 1).all() and (data.activations == 1).all()
+    for other in batch.embedding[:2], batch.embedding.copy():
+        with pytest.raises(AttributeError, match="in place"):
+            batch.embedding = other

@@ -136,3 +136,13 @@ def test_summary():
     assert summary["quality"] == {"rows": 4, "min": 0, "median": 0.15, "mean": 0.15, "max": 0.3}
     assert summary["attention"] == {"rows": 2, "min_width": 1, "max_width": 2}
     assert (summary["rows_without_route"], summary["tags"]) == (1, {"en": 3, "😀": 1})
+
+
+def test_odd_indices_are_refused_or_mean_the_row():
+    data = fs.ExampleSet(varied_examples())
+    assert data[np.array(2)] == data[2]
+    for index in 10**30, np.uint64(2**64 - 1), np.array([2**64 - 1], np.uint64):
+        with pytest.raises(IndexError, match="out of range"):
+            data[index]
+    with pytest.raises(TypeError, match="rows must be"):
+        data[True]

@@ -244,3 +244,13 @@ def test_the_progress_bar_stays_out_of_logs(capfd):
     assert capfd.readouterr() == ("", "")
     fs.Router().train(DATA, SHORT, progress=True)
     assert "60/60" in capfd.readouterr().err
+
+
+def test_a_batch_that_weighs_nothing_still_moves_the_schedule():
+    def step_size(weights):
+        data = fs.ExampleSet.from_arrays(np.ones((4, 1)), route=list("abab"), weight=weights)
+        model, batching = fs.Router(), fs.BatchConfig(batch_size=1, epochs=1, shuffle=False)
+        model.train(data, batching=batching, schedule=fs.Schedule(warmup_steps=4))
+        return abs(model.bias[0])
+
+    assert step_size([0, 0, 0, 1]) == pytest.approx(4 * step_size([1, 0, 0, 0]))

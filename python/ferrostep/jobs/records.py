@@ -72,7 +72,7 @@ class JobRecord:
             "description": self.description,
         }
         with replacing(self.folder / _RECORD) as temporary:
-            temporary.write_text(to_json(record), encoding="utf-8")
+            temporary.path.write_text(to_json(record), encoding="utf-8")
 
 
 @contextlib.contextmanager

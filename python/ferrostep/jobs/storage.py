@@ -46,7 +46,7 @@ class LocalLocation:
         """Replace this file, atomically, by a copy of `source`."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path) as temporary:
-            shutil.copyfile(source, temporary)
+            shutil.copyfile(source, temporary.path)
 
     def delete(self) -> None:
         """Remove this file if it exists."""

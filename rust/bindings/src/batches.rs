@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use ferrostep_core::data::{self, Batching, VectorField};
 use numpy::PyArray1;
+use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyList;
 
 use crate::arguments::{choice, read};
 use crate::arrays;
@@ -102,9 +102,9 @@ enum Source {
 pub struct Batch {
     examples: Py<Examples>,
     source: Source,
-    /// Quality, reward, weight and index. They are copies, so that keeping one does not keep the
-    /// far larger embeddings alive.
-    columns: [PyOnceLock<Py<PyAny>>; 4],
+    /// Quality, reward, weight, index, activations, attention and route, once asked for. They are
+    /// copies, so that keeping one does not keep the far larger embeddings alive.
+    columns: [PyOnceLock<Py<PyAny>>; 7],
 }
 
 impl Batch {
@@ -127,6 +127,12 @@ impl Batch {
         }
         cell.get(py).expect("set above, or on restoring")
     }
+
+    fn vectors(&self, py: Python, number: usize, field: VectorField) -> PyResult<&Py<PyAny>> {
+        self.columns[number].get_or_try_init(py, || {
+            self.examples.get().matrix_of(py, field, self.rows()).map(Bound::unbind)
+        })
+    }
 }
 
 #[pymethods]
@@ -136,7 +142,7 @@ impl Batch {
         py: Python,
         data: &Bound<PyAny>,
         embedding: Py<PyAny>,
-        columns: [Py<PyAny>; 4],
+        columns: [Option<Py<PyAny>>; 7],
     ) -> PyResult<Self> {
         let examples = data.getattr("_examples")?.cast_into::<Examples>()?;
         let source = Source::Restored { rows: (0..examples.get().set.len()).collect(), embedding };
@@ -145,7 +151,9 @@ impl Batch {
             source,
             columns: std::array::from_fn(|_| PyOnceLock::new()),
         };
-        batch.columns.iter().zip(columns).for_each(|(cell, column)| drop(cell.set(py, column)));
+        for (cell, column) in batch.columns.iter().zip(columns) {
+            column.map(|column| cell.set(py, column));
+        }
         Ok(batch)
     }
 
@@ -193,20 +201,22 @@ impl Batch {
 
     /// The activations, or else the embedding. If rows differ in length, use `padded`.
     #[getter]
-    fn activations<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.examples.get().matrix_of(py, VectorField::Activations, self.rows())
+    fn activations(&self, py: Python) -> PyResult<&Py<PyAny>> {
+        self.vectors(py, 4, VectorField::Activations)
     }
 
     /// The attention, or else 64 values of 1/64. If rows differ in length, use `padded`.
     #[getter]
-    fn attention<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.examples.get().matrix_of(py, VectorField::Attention, self.rows())
+    fn attention(&self, py: Python) -> PyResult<&Py<PyAny>> {
+        self.vectors(py, 5, VectorField::Attention)
     }
 
     /// A list of each row's route, or None.
     #[getter]
-    fn route<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        self.examples.get().routes_of(py, self.rows().iter().copied())
+    fn route(&self, py: Python) -> PyResult<&Py<PyAny>> {
+        self.columns[6].get_or_try_init(py, || {
+            Ok(self.examples.get().routes_of(py, self.rows().iter().copied())?.into_any().unbind())
+        })
     }
 
     /// "activations" or "attention" padded with zeros to the longest row, and each row's length.
@@ -216,6 +226,17 @@ impl Batch {
         field: &Bound<PyAny>,
     ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyArray1<i64>>)> {
         self.examples.get().padded_of(py, choice("field", field)?, self.rows())
+    }
+
+    /// `batch.weight *= 2` ends by assigning the array that it has just changed.
+    fn __setattr__(slf: &Bound<Self>, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
+        let is_own_embedding = || value.getattr("base").is_ok_and(|base| base.is(slf));
+        if slf.getattr(name)?.is(value) || (name == "embedding" && is_own_embedding()) {
+            return Ok(());
+        }
+        Err(PyAttributeError::new_err(format!(
+            "a batch's {name} can be changed in place, but not replaced"
+        )))
     }
 
     fn __len__(&self) -> usize {
@@ -231,8 +252,9 @@ impl Batch {
         let own_rows = Examples::from(batch.examples.get().set.view(batch.rows().into()));
         let data =
             py.import("ferrostep")?.getattr("ExampleSet")?.call_method1("_wrap", (own_rows,))?;
-        let columns = [batch.quality(py), batch.reward(py), batch.weight(py), batch.index(py)]
-            .map(|column| column.clone_ref(py));
+        // The rows alone give the other columns, but not these.
+        let _ = (batch.quality(py), batch.reward(py), batch.weight(py), batch.index(py));
+        let columns = batch.columns.each_ref().map(|cell| Some(cell.get(py)?.clone_ref(py)));
         Ok((slf.get_type(), (data, Self::embedding(slf)?, columns)))
     }
 }

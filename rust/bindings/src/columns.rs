@@ -1,25 +1,40 @@
 //! An example set's columns as NumPy arrays in Arrow's layout, in both directions.
 
 use ferrostep_core::data::{
-    Annotations, Columns, ExampleSet, FlatVectors, Floats, Labels, NO_ROUTE, Scalars, VectorField,
-    Vectors,
+    self, Annotations, Columns, ExampleSet, FlatVectors, Floats, Labels, NO_ROUTE, Scalars,
+    VectorField, Vectors,
 };
 use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2, PyReadonlyArray1};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyDict, PyInt, PyTuple};
 
 use crate::errors::OrRaise;
 
 /// Some consecutive rows of a vector column.
-#[derive(FromPyObject)]
 enum Chunk<'py> {
     Matrix(Bound<'py, PyArray2<f32>>),
     /// Values, offsets, and which rows are present.
     Ragged(PyReadonlyArray1<'py, f32>, PyReadonlyArray1<'py, i64>, PyReadonlyArray1<'py, bool>),
     Absent(usize),
+}
+
+// Deriving this would build an exception for each variant that does not fit.
+impl<'py> FromPyObject<'_, 'py> for Chunk<'py> {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        if value.is_instance_of::<PyInt>() {
+            value.extract().map(Self::Absent)
+        } else if value.is_instance_of::<PyTuple>() {
+            value.extract().map(|(values, offsets, present)| Self::Ragged(values, offsets, present))
+        } else {
+            Ok(Self::Matrix(value.cast()?.to_owned()))
+        }
+    }
 }
 
 /// Names, codes and offsets.
@@ -36,7 +51,7 @@ pub struct Flat<'py> {
     reward: PyReadonlyArray1<'py, f32>,
     weight: PyReadonlyArray1<'py, f32>,
     /// Names, and codes with −1 for none.
-    route: (Vec<String>, PyReadonlyArray1<'py, i32>),
+    route: (Vec<PyBackedStr>, PyReadonlyArray1<'py, i32>),
     context: Lists<'py>,
     tags: Lists<'py>,
 }
@@ -108,7 +123,7 @@ impl Flat<'_> {
             tags: labels("tags", &self.tags)?,
             ..Annotations::default()
         };
-        let codes = annotations.routes.intern_all(self.route.0.iter().map(String::as_str));
+        let codes = annotations.routes.intern_all(self.route.0.iter().map(AsRef::as_ref));
         let scalars = |row: usize| Scalars {
             quality: quality[row],
             reward: reward[row],
@@ -158,20 +173,25 @@ pub fn flatten<'py>(
     flat.set_item("reward", scalar_column(py, set, |row| row.reward))?;
     flat.set_item("weight", scalar_column(py, set, |row| row.weight))?;
     let routes = set.flat_routes();
-    flat.set_item(
-        "route",
-        (PyList::new(py, routes.names.iter())?, PyArray1::from_vec(py, routes.codes)),
-    )?;
+    flat.set_item("route", (routes.names, PyArray1::from_vec(py, routes.codes)))?;
     for (field, labels) in
         [("context", &set.annotations().context), ("tags", &set.annotations().tags)]
     {
-        let (lists, offsets) = set.flat_lists(labels);
-        let parts = (
-            PyList::new(py, lists.names.iter())?,
-            PyArray1::from_vec(py, lists.codes),
-            PyArray1::from_vec(py, offsets),
-        );
-        flat.set_item(field, (!parts.0.is_empty()).then_some(parts))?;
+        let parts = set.flat_lists(labels).map(|(lists, offsets)| {
+            (lists.names, PyArray1::from_vec(py, lists.codes), PyArray1::from_vec(py, offsets))
+        });
+        flat.set_item(field, parts)?;
     }
     Ok(flat)
+}
+
+/// The bytes and offsets of an Arrow string array.
+#[pyfunction]
+pub fn spell_out<'py>(
+    py: Python<'py>,
+    names: Vec<PyBackedStr>,
+    codes: PyReadonlyArray1<i32>,
+) -> PyResult<(Bound<'py, PyArray1<u8>>, Bound<'py, PyArray1<i64>>)> {
+    let (text, offsets) = data::spell_out(&names, codes.as_slice()?).or_raise()?;
+    Ok((PyArray1::from_vec(py, text), PyArray1::from_vec(py, offsets)))
 }

@@ -107,9 +107,14 @@ impl Examples {
         let row = usize::try_from(if index < 0 { index + rows as i64 } else { index })
             .ok()
             .filter(|&row| row < rows);
-        row.ok_or_else(|| {
-            PyIndexError::new_err(format!("row {index} is out of range for {rows} examples"))
-        })
+        row.ok_or_else(|| self.out_of_range(index))
+    }
+
+    fn out_of_range(&self, index: impl std::fmt::Display) -> PyErr {
+        PyIndexError::new_err(format!(
+            "row {index} is out of range for {} examples",
+            self.set.len()
+        ))
     }
 }
 
@@ -180,7 +185,8 @@ impl Examples {
         self.set.width()
     }
 
-    fn get(&self, index: i64) -> PyResult<TrainingExample> {
+    fn get(&self, index: &Bound<PyAny>) -> PyResult<TrainingExample> {
+        let index = index.extract().map_err(|_| self.out_of_range(index))?;
         Ok(TrainingExample(self.set.get(self.row(index)?)))
     }
 

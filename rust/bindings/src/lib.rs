@@ -19,6 +19,7 @@ mod _core {
     #[pymodule_export]
     use crate::{
         batches::{Batch, Batcher, Epoch},
+        columns::spell_out,
         examples::Examples,
         models::{Model, rows_to_json},
         optimizer::{Optimizer, schedule_factor},

@@ -47,6 +47,10 @@ impl Replacement {
         Ok(Self { path: inner.temporary_path().into(), inner: Some(inner) })
     }
 
+    fn start_writeback(&self, py: Python) {
+        py.detach(|| self.inner.iter().for_each(storage::Replacement::start_writeback));
+    }
+
     fn close(&mut self, py: Python, commit: bool) -> PyResult<()> {
         let kept = self.inner.take().filter(|_| commit);
         py.detach(|| kept.map_or(Ok(()), storage::Replacement::commit)).or_raise()

@@ -1,5 +1,6 @@
 //! The engine with no Python: small enough to run under an emulator or valgrind.
 
+use std::hash::Hasher;
 use std::path::Path;
 
 use ferrostep_core::adamw::{AdamW, Dtype, Moments, Options, Parameter, View};
@@ -8,7 +9,7 @@ use ferrostep_core::models::{Linear, Matrix, Model, Router, Tokenizer};
 use ferrostep_core::records::{BatchConfig, TrainingConfig};
 use ferrostep_core::runtime::{parallel, pool};
 use ferrostep_core::train::{Request, train};
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_64;
 
 fn values(dtype: Dtype, len: usize, seed: usize) -> Vec<u8> {
     let numbers = (0..len).map(|at| ((at + seed) * 37 % 61) as f32 / 64.0 - 0.4);
@@ -23,7 +24,7 @@ fn values(dtype: Dtype, len: usize, seed: usize) -> Vec<u8> {
 /// The recorded hash is of an x86-64 run, whose results the Python tests hold to the reference.
 #[test]
 fn the_optimizers_bits_are_the_same_on_every_machine() {
-    let mut hasher = Xxh3::new();
+    let mut hasher = XxHash3_64::new();
     for dtype in [Dtype::F32, Dtype::F64, Dtype::Bf16, Dtype::F16] {
         for (moments, amsgrad) in
             [(Moments::Full, false), (Moments::Full, true), (Moments::Compact, false)]
@@ -55,11 +56,11 @@ fn the_optimizers_bits_are_the_same_on_every_machine() {
                     // SAFETY: both vectors outlive the call.
                     unsafe { optimizer.finish() }.unwrap();
                 }
-                hasher.update(&param);
+                hasher.write(&param);
             }
         }
     }
-    assert_eq!(hasher.digest(), 13_386_833_028_502_567_263);
+    assert_eq!(hasher.finish(), 13_386_833_028_502_567_263);
 }
 
 #[test]

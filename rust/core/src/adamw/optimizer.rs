@@ -270,6 +270,11 @@ impl AdamW {
         Ok(norm)
     }
 
+    /// Moves the schedule on, and nothing else.
+    pub fn skip_step(&mut self) {
+        self.steps = self.steps.saturating_add(1);
+    }
+
     /// One step on plain slices.
     pub fn step_slices(
         &mut self,

@@ -6,6 +6,7 @@ use super::optimizer::{StateArray, label};
 use super::{AdamW, Dtype, Options, Parameter, shape_text};
 use crate::Result;
 use crate::error::ensure;
+use crate::runtime::parallel;
 use crate::storage::{Archive, Format, Tensor};
 
 #[derive(Serialize, Deserialize)]
@@ -109,7 +110,7 @@ impl AdamW {
             }
         }
         for (place, bytes) in copies {
-            self.arena[place].copy_from_slice(bytes);
+            parallel::copy(&mut self.arena[place], bytes);
         }
         (self.options, self.steps, self.counts) = (options, saved.steps, counts);
         Ok(())

@@ -17,20 +17,20 @@ pub enum FlatVectors {
 }
 
 /// Only the names that the set's own rows use.
-#[derive(Default)]
-pub struct FlatLabels {
-    pub names: Names,
+pub struct FlatLabels<'a> {
+    pub names: Vec<&'a str>,
     /// Positions in `names`, or −1 for none.
     pub codes: Vec<i32>,
 }
 
-impl FlatLabels {
-    fn new(names: &Names, codes: impl Iterator<Item = u32>) -> Self {
-        let (mut used, mut recoded) = (Names::default(), vec![None; names.iter().len()]);
+impl<'a> FlatLabels<'a> {
+    fn new(names: &'a Names, codes: impl Iterator<Item = u32>) -> Self {
+        let (mut used, mut recoded) = (Vec::new(), vec![None; names.iter().len()]);
         let recode = |code: u32| match recoded.get_mut(code as usize) {
-            Some(new) => {
-                *new.get_or_insert_with(|| used.intern(names.get(code).expect("in range")) as i32)
-            }
+            Some(new) => *new.get_or_insert_with(|| {
+                used.push(names.get(code).expect("in range"));
+                used.len() as i32 - 1
+            }),
             None => -1,
         };
         let codes = codes.map(recode).collect();
@@ -38,12 +38,22 @@ impl FlatLabels {
     }
 }
 
+/// The name of each code, end to end, and their offsets. A code with no name gives an empty one.
+pub fn spell_out(names: &[impl AsRef<str>], codes: &[i32]) -> Result<(Vec<u8>, Vec<i64>)> {
+    let name = |&code: &i32| names.get(code as usize).map_or("", AsRef::as_ref);
+    let (mut text, offsets) = (Vec::new(), offsets(codes.iter().map(|code| name(code).len())));
+    memory::reserve(&mut text, offsets[codes.len()] as usize)?;
+    codes.iter().for_each(|code| text.extend_from_slice(name(code).as_bytes()));
+    Ok((text, offsets))
+}
+
 fn offsets(lengths: impl Iterator<Item = usize>) -> Vec<i64> {
-    let ends = lengths.scan(0, |end, len| {
-        *end += len as i64;
-        Some(*end)
-    });
-    std::iter::once(0).chain(ends).collect()
+    let (mut offsets, mut end) = (vec![0], 0);
+    offsets.extend(lengths.map(|len| {
+        end += len as i64;
+        end
+    }));
+    offsets
 }
 
 impl ExampleSet {
@@ -51,6 +61,9 @@ impl ExampleSet {
     pub fn flat_vectors(&self, field: VectorField) -> Result<FlatVectors> {
         if field == VectorField::Embedding {
             return Ok(FlatVectors::Uniform(self.width()));
+        }
+        if self.column(field).is_absent() {
+            return Ok(FlatVectors::Absent);
         }
         let vectors = || (0..self.len()).map(|row| self.own_vector(field, row));
         let first = vectors().next().flatten().map(<[f32]>::len);
@@ -68,19 +81,18 @@ impl ExampleSet {
         })
     }
 
-    pub fn flat_routes(&self) -> FlatLabels {
+    pub fn flat_routes(&self) -> FlatLabels<'_> {
         FlatLabels::new(
             &self.annotations().routes,
             (0..self.len()).map(|row| self.scalars(row).route),
         )
     }
 
-    /// The set's rows of its own tags or context, and their offsets.
-    pub fn flat_lists(&self, labels: &Labels) -> (FlatLabels, Vec<i64>) {
+    /// The set's rows of its own tags or context, and their offsets. None if all are empty.
+    pub fn flat_lists<'a>(&self, labels: &'a Labels) -> Option<(FlatLabels<'a>, Vec<i64>)> {
+        labels.names.get(0)?;
         let lists = || (0..self.len()).map(|row| labels.codes(self.stored(row)));
-        (
-            FlatLabels::new(&labels.names, lists().flatten().copied()),
-            offsets(lists().map(<[u32]>::len)),
-        )
+        let flat = FlatLabels::new(&labels.names, lists().flatten().copied());
+        (!flat.codes.is_empty()).then(|| (flat, offsets(lists().map(<[u32]>::len))))
     }
 }

@@ -16,7 +16,7 @@ mod vectors;
 pub use batcher::{Batch, Batcher, BatcherState, Epoch};
 pub use builder::Builder;
 pub use columns::{Annotations, Columns, NO_ROUTE, OnError, Scalars, Skipped};
-pub use export::{FlatLabels, FlatVectors};
+pub use export::{FlatLabels, FlatVectors, spell_out};
 pub use json::{JsonLayout, read_json, read_json_from, write_json};
 pub use labels::{Labels, Names};
 pub use sampler::{Batching, Sampler, Sampling, Share};

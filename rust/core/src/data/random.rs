@@ -3,7 +3,7 @@
 
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 /// Keeps the uses of one seed independent.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub(crate) struct Random(Xoshiro256PlusPlus);
 
 impl Random {
     pub fn new(seed: u64, purpose: Purpose, epoch: u64) -> Self {
-        let key = xxh3_64(bytemuck::bytes_of(&[seed, purpose as u64, epoch]));
+        let key = XxHash3_64::oneshot(bytemuck::bytes_of(&[seed, purpose as u64, epoch]));
         Self(Xoshiro256PlusPlus::seed_from_u64(key))
     }
 

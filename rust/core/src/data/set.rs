@@ -1,9 +1,10 @@
+use std::hash::Hasher;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::columns::check_same_width;
-use super::{Annotations, Columns, OnError, Scalars, Skipped};
+use super::{Annotations, Columns, OnError, Scalars, Skipped, Vectors};
 use crate::error::{choice, ensure, invalid};
 use crate::records::{DEFAULT_ATTENTION, TrainingExample};
 use crate::runtime::{memory, parallel, simd};
@@ -128,15 +129,19 @@ impl ExampleSet {
         self.annotations().routes.get(self.scalars(row).route)
     }
 
-    /// The row's own vector, if it has one.
     #[inline]
-    pub fn own_vector(&self, field: VectorField, row: usize) -> Option<&[f32]> {
-        let column = match field {
+    pub(super) fn column(&self, field: VectorField) -> &Vectors {
+        match field {
             VectorField::Embedding => &self.columns.embedding,
             VectorField::Activations => &self.columns.activations,
             VectorField::Attention => &self.columns.attention,
-        };
-        column.get(self.stored(row))
+        }
+    }
+
+    /// The row's own vector, if it has one.
+    #[inline]
+    pub fn own_vector(&self, field: VectorField, row: usize) -> Option<&[f32]> {
+        self.column(field).get(self.stored(row))
     }
 
     /// The row's vector, with the original's fallbacks.
@@ -257,9 +262,9 @@ impl ExampleSet {
             let scalars = self.scalars(row);
             let small =
                 [scalars.quality, scalars.own_reward().unwrap_or(f32::INFINITY), scalars.weight];
-            let mut hash = xxh3_64(bytemuck::bytes_of(&small));
+            let mut hash = XxHash3_64::oneshot(bytemuck::bytes_of(&small));
             let mut mix = |part: Option<&[u8]>| {
-                hash = part.map_or(!hash, |bytes| xxh3_64_with_seed(bytes, hash))
+                hash = part.map_or(!hash, |bytes| XxHash3_64::oneshot_with_seed(hash, bytes))
             };
             for field in [VectorField::Embedding, VectorField::Activations, VectorField::Attention]
             {
@@ -272,16 +277,16 @@ impl ExampleSet {
             }
             hash
         };
-        let mut hasher = Xxh3::new();
+        let mut hasher = XxHash3_64::new();
         self.scan(
             poll,
             |rows| rows.map(hash_row).collect::<Vec<_>>(),
             |hashes| {
-                hasher.update(bytemuck::cast_slice(&hashes));
+                hasher.write(bytemuck::cast_slice(&hashes));
                 Ok(())
             },
         )?;
-        Ok(format!("{} rows, {:016x}", self.len(), hasher.digest()))
+        Ok(format!("{} rows, {:016x}", self.len(), hasher.finish()))
     }
 }
 

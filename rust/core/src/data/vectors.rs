@@ -111,6 +111,10 @@ impl Vectors {
         self.rows
     }
 
+    pub(super) fn is_absent(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
     /// Adds `other`'s rows without copying their values.
     pub fn append(&mut self, other: &Self) {
         let shift = |chunk: &Chunk| Chunk {

@@ -115,7 +115,14 @@ pub(super) fn measure_rows<const N: usize>(
 ) -> Result<[f64; N]> {
     ensure!(!set.is_empty(), "there are no examples");
     check_width(field, set.common_width(field, 0..set.len())?, width)?;
+    let in_place = set
+        .embedding_matrix()
+        .filter(|&(_, stride)| (field, stride) == (VectorField::Embedding, width));
     let block = |rows: std::ops::Range<usize>| {
+        if let Some((values, _)) = in_place {
+            let values = &values[rows.start * width..rows.end * width];
+            return measure(rows.start, Matrix { values, width });
+        }
         let (first, rows) = (rows.start, Vec::from_iter(rows));
         let mut values = vec![0.0; rows.len() * width];
         set.copy_rows(field, &rows, 0, width, &mut values);

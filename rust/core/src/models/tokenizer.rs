@@ -17,11 +17,13 @@ use crate::{Poll, Result};
 #[derive(Clone)]
 pub struct Tokenizer {
     seed: u64,
+    input_dim: usize,
     embed_dim: usize,
-    /// Row `i` holds row `i` of the encoder, then column `i` of the decoder: all that a thread needs
-    /// for its slice of the input lies together.
-    weights: Aligned<f32>,
-    /// The encoder and the decoder as plain matrices, made when inference or saving first needs them.
+    /// For training. Row `i` holds row `i` of the encoder, then column `i` of the decoder: all that a
+    /// thread needs for its slice of the input lies together.
+    packed: OnceLock<Aligned<f32>>,
+    /// For inference and files: the encoder and the decoder. Either form is made from the other when
+    /// first needed.
     plain: OnceLock<[Aligned<f32>; 2]>,
 }
 
@@ -35,14 +37,15 @@ pub struct ReconstructionMetrics {
 
 impl Tokenizer {
     pub fn new(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
-        let mut model = Self::zeroed(input_dim, embed_dim, seed)?;
+        let model = Self::without_weights(input_dim, embed_dim, seed)?;
+        let mut weights = Aligned::zeroed(2 * input_dim * embed_dim)?;
         let mut random = Random::new(seed, Purpose::Weights, 0);
         let scale = (2.0 / (input_dim + embed_dim) as f64).sqrt();
-        model.weights.fill_with(|| (random.normal() * scale) as f32);
-        Ok(model)
+        weights.fill_with(|| (random.normal() * scale) as f32);
+        Ok(Self { packed: weights.into(), ..model })
     }
 
-    fn zeroed(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
+    fn without_weights(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
         for (name, size) in [("input_dim", input_dim), ("embed_dim", embed_dim)] {
             ensure!(
                 (1..=MAX_WIDTH).contains(&size),
@@ -54,7 +57,7 @@ impl Tokenizer {
             count <= MAX_WEIGHTS,
             "input_dim and embed_dim make {count} weights, over the limit of {MAX_WEIGHTS}"
         );
-        Ok(Self { seed, embed_dim, weights: Aligned::zeroed(count)?, plain: OnceLock::new() })
+        Ok(Self { seed, input_dim, embed_dim, packed: OnceLock::new(), plain: OnceLock::new() })
     }
 
     /// From an `input_dim × embed_dim` encoder and an `embed_dim × input_dim` decoder.
@@ -67,22 +70,30 @@ impl Tokenizer {
         );
         crate::records::check_finite("encoder", encoder.values)?;
         crate::records::check_finite("decoder", decoder.values)?;
-        let mut model = Self::zeroed(input_dim, embed_dim, seed)?;
-        let (left, right) = view_mut(&mut model.weights, 2 * embed_dim).split_at_col_mut(embed_dim);
-        matrix::copy(left, encoder.view());
-        matrix::copy(right, decoder.view().transpose());
-        Ok(model)
+        let model = Self::without_weights(input_dim, embed_dim, seed)?;
+        Ok(Self { plain: [encoder.values.into(), decoder.values.into()].into(), ..model })
+    }
+
+    fn packed(&self) -> &[f32] {
+        self.packed.get_or_init(|| {
+            let mut weights = Aligned::zeroed_or_abort(2 * self.input_dim * self.embed_dim);
+            let (left, right) =
+                view_mut(&mut weights, 2 * self.embed_dim).split_at_col_mut(self.embed_dim);
+            matrix::copy(left, self.encoder().view());
+            matrix::copy(right, self.decoder().view().transpose());
+            weights
+        })
     }
 
     /// The encoder, and the decoder transposed.
     fn halves(&self) -> (MatRef<'_, f32>, MatRef<'_, f32>) {
-        view(&self.weights, 2 * self.embed_dim).split_at_col(self.embed_dim)
+        view(self.packed(), 2 * self.embed_dim).split_at_col(self.embed_dim)
     }
 
     fn plain(&self) -> &[Aligned<f32>; 2] {
         self.plain.get_or_init(|| {
             [self.halves().0, self.halves().1.transpose()].map(|half| {
-                let mut values = Aligned::from(&self.weights[..self.weights.len() / 2]);
+                let mut values = Aligned::zeroed_or_abort(self.input_dim * self.embed_dim);
                 matrix::copy(view_mut(&mut values, half.ncols()), half);
                 values
             })
@@ -108,7 +119,8 @@ impl Tokenizer {
     }
 
     pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<ReconstructionMetrics> {
-        let ((encoder, decoder), (width, embed_dim)) = (self.halves(), self.shape());
+        let (encoder, decoder) = (self.encoder().view(), self.decoder().view());
+        let (width, embed_dim) = self.shape();
         let sums = matrix::measure_rows(set, (self.features(), width), poll, |_, input| {
             let mut codes = vec![0.0; input.rows() * embed_dim];
             multiply(view_mut(&mut codes, embed_dim), Accum::Replace, input.view(), encoder, 1.0);
@@ -117,7 +129,7 @@ impl Tokenizer {
                 view_mut(&mut errors, width),
                 Accum::Add,
                 view(&codes, embed_dim),
-                decoder.transpose(),
+                decoder,
                 -1.0,
             );
             [
@@ -153,16 +165,17 @@ impl Trainable for Tokenizer {
     }
 
     fn shape(&self) -> (usize, usize) {
-        (self.weights.len() / (2 * self.embed_dim), self.embed_dim)
+        (self.input_dim, self.embed_dim)
     }
 
     fn weights(&self) -> &[f32] {
-        &self.weights
+        self.packed()
     }
 
     fn weights_mut(&mut self) -> &mut [f32] {
+        self.packed();
         self.plain.take();
-        &mut self.weights
+        self.packed.get_mut().expect("made above")
     }
 
     fn adapt(&mut self, survey: &Survey) -> Result<()> {

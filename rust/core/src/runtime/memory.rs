@@ -18,9 +18,19 @@ pub struct Aligned<T> {
 impl<T: Pod> Aligned<T> {
     pub fn zeroed(len: usize) -> Result<Self> {
         let storage: Vec<T> = zeroed(len.saturating_add(CACHE_LINE / size_of::<T>()))?;
-        let start = storage.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        let start = first_on_a_line(&storage);
         Ok(Self { storage, start, len })
     }
+
+    /// For another form of data that is already in memory. Fails as `Vec::clone` does.
+    pub fn zeroed_or_abort(len: usize) -> Self {
+        let layout = std::alloc::Layout::array::<T>(len).expect("the size of existing data");
+        Self::zeroed(len).unwrap_or_else(|_| std::alloc::handle_alloc_error(layout))
+    }
+}
+
+fn first_on_a_line<T>(storage: &[T]) -> usize {
+    storage.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>()
 }
 
 impl<T> Deref for Aligned<T> {
@@ -88,11 +98,12 @@ pub fn prefetch<T>(address: *const T) {
 impl<T: Pod> From<&[T]> for Aligned<T> {
     /// Aborts, as `Vec::from` does, if memory has run out.
     fn from(values: &[T]) -> Self {
-        let layout = std::alloc::Layout::for_value(values);
-        let mut copy =
-            Self::zeroed(values.len()).unwrap_or_else(|_| std::alloc::handle_alloc_error(layout));
-        copy.copy_from_slice(values);
-        copy
+        let mut storage = Vec::with_capacity(values.len() + CACHE_LINE / size_of::<T>());
+        prefer_huge_pages(&storage);
+        let start = first_on_a_line(&storage);
+        storage.resize(start, T::zeroed());
+        storage.extend_from_slice(values);
+        Self { storage, start, len: values.len() }
     }
 }
 

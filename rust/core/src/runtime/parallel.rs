@@ -57,6 +57,15 @@ pub fn for_each_mut<T: Send>(values: &mut [T], work: impl Fn(usize, &mut T) + Sy
     for_each_chunk(values, 1, |index, one| work(index, &mut one[0]));
 }
 
+/// `copy_from_slice`, on several threads if it is long.
+pub fn copy(target: &mut [u8], source: &[u8]) {
+    const CHUNK: usize = 1 << 20;
+    assert_eq!(target.len(), source.len());
+    for_each_chunk(target, CHUNK, |index, part| {
+        part.copy_from_slice(&source[index * CHUNK..][..part.len()]);
+    });
+}
+
 /// A slice of which each task writes its own part.
 pub struct Disjoint<'a, T> {
     start: *mut T,

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hasher;
 use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
@@ -9,7 +10,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_64;
 
 use super::Replacement;
 use crate::Result;
@@ -120,15 +121,15 @@ impl<'a> Archive<'a> {
 
     /// A hash of the description and of every tensor.
     pub fn checksum(&self) -> String {
-        let mut hasher = Xxh3::new();
-        hasher.update(self.format.name().as_bytes());
-        hasher.update(self.content.as_bytes());
+        let mut hasher = XxHash3_64::new();
+        hasher.write(self.format.name().as_bytes());
+        hasher.write(self.content.as_bytes());
         for (name, tensor) in &self.tensors {
             let shape: String = tensor.shape.iter().map(|size| format!("{size},")).collect();
-            hasher.update(format!("\0{name}\0{}\0{shape}\0", tensor.dtype).as_bytes());
-            hasher.update(&tensor.bytes);
+            hasher.write(format!("\0{name}\0{}\0{shape}\0", tensor.dtype).as_bytes());
+            hasher.write(&tensor.bytes);
         }
-        format!("{:016x}", hasher.digest())
+        format!("{:016x}", hasher.finish())
     }
 
     /// The file's header, and the tensors that follow it.
@@ -176,7 +177,7 @@ impl<'a> Archive<'a> {
             version: u64,
         }
         let unreadable = |error| invalid!("damaged, or not a ferrostep file ({error})");
-        let (_, metadata) = SafeTensors::read_metadata(bytes).map_err(unreadable)?;
+        let (header_len, metadata) = SafeTensors::read_metadata(bytes).map_err(unreadable)?;
         let text = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY));
         let text =
             text.ok_or_else(|| invalid!("a safetensors file, but not one of ferrostep's"))?;
@@ -184,16 +185,11 @@ impl<'a> Archive<'a> {
         let Versioned { format, version } = serde_json::from_str(text).map_err(damaged)?;
         format.check_version(version)?;
         let envelope: Envelope = serde_json::from_str(text).map_err(damaged)?;
-        let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?.tensors();
-        let tensors = tensors.into_iter().map(|(name, view)| {
-            (
-                name,
-                Tensor {
-                    dtype: view.dtype(),
-                    shape: view.shape().into(),
-                    bytes: view.data().into(),
-                },
-            )
+        // `read_metadata` has checked that the tensors fill the rest of the file.
+        let data = &bytes[size_of::<u64>() + header_len..];
+        let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+            let bytes = data[info.data_offsets.0..info.data_offsets.1].into();
+            (name, Tensor { dtype: info.dtype, shape: info.shape.clone(), bytes })
         });
         let archive =
             Self { format, content: envelope.content.get().into(), tensors: tensors.collect() };

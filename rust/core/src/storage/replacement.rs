@@ -54,9 +54,19 @@ impl Replacement {
         let before = self.written;
         self.written += bytes.len() as u64;
         if before / WRITEBACK_BYTES != self.written / WRITEBACK_BYTES {
-            start_writeback(self.temporary.as_file());
+            self.start_writeback();
         }
         Ok(())
+    }
+
+    /// Lets the disk work while we do, so that the final sync has little left to wait for.
+    pub fn start_writeback(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the descriptor is open, and the call touches no memory.
+        unsafe {
+            let descriptor = std::os::fd::AsRawFd::as_raw_fd(self.temporary.as_file());
+            libc::sync_file_range(descriptor, 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+        }
     }
 
     /// Syncs the content, then renames it over the target.
@@ -76,21 +86,6 @@ impl Replacement {
         pieces.try_for_each(|piece| replacement.append(piece)).map_err(Error::io(path))?;
         replacement.commit()
     }
-}
-
-/// Lets the disk work while we do, so that the final sync has little left to wait for.
-fn start_writeback(file: &File) {
-    #[cfg(target_os = "linux")]
-    // SAFETY: the descriptor is open, and the call touches no memory.
-    unsafe {
-        libc::sync_file_range(
-            std::os::fd::AsRawFd::as_raw_fd(file),
-            0,
-            0,
-            libc::SYNC_FILE_RANGE_WRITE,
-        );
-    }
-    let _ = file;
 }
 
 /// Deletes what killed writers left in `folder`. Nobody else may be writing there.

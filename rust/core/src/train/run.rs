@@ -189,8 +189,10 @@ impl<'a> Run<'a> {
         }
         let loss = self.meet(count, loss)?;
 
-        // A batch that weighs nothing has nothing to teach, so momentum and decay wait too.
-        if loss.weight != 0.0 {
+        if loss.weight == 0.0 {
+            // A batch that weighs nothing has nothing to teach, so momentum and decay wait too.
+            self.state.optimizer.skip_step();
+        } else {
             let is_plain = self.state.model.averages_batches();
             let mut running = self.state.progress.running;
             running +=
