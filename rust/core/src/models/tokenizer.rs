@@ -208,9 +208,8 @@ impl Trainable for Tokenizer {
             .as_ref()
             .map_or((Accum::Replace, 0.0), |pass| (pass.mode(), -2.0 * pass.scale / width as f32));
         work.project(&task.set, self.features(), rows, encoder);
-        work.combine(count, |_, _| Loss::default());
         let gradient = pass.as_mut().map(|pass| &mut *pass.gradient);
-        work.for_each_slice(count, gradient, 2 * embed_dim, |slice, codes, gradient| {
+        work.sum_for_each_slice(count, gradient, 2 * embed_dim, |slice, codes, gradient| {
             let Slice { columns, input, residual, partial, loss } = slice;
             let (residual, decoder) = (
                 &mut residual[..count * columns.len()],
@@ -249,8 +248,7 @@ impl Trainable for Tokenizer {
         });
         let sum = work.slices.iter().map(|slice| slice.loss).sum::<f64>() / width as f64;
         if let Some(pass) = pass {
-            work.combine(count, |_, _| Loss::default());
-            work.for_each_slice(
+            work.sum_for_each_slice(
                 count,
                 Some(pass.gradient),
                 2 * embed_dim,

@@ -19,6 +19,8 @@ use crate::runtime::simd;
 const SLICE_FROM: usize = 150_000;
 const SLICE_WIDTH: usize = 192;
 const MAX_SLICES: usize = 16;
+/// Up to this many slices each add up all the terms for themselves, which saves a meeting.
+const FEW_SLICES: usize = 2;
 
 /// A sum of weighted losses, and of their weights.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -73,6 +75,9 @@ pub struct Workspace {
     /// Rows × hidden width: the sum of the slices' terms.
     pub(super) hidden: Aligned<f32>,
     hidden_width: usize,
+    /// With few slices: their last terms, and each one's own copy of the sum.
+    terms: Vec<Aligned<f32>>,
+    own_sums: Aligned<f32>,
     block_losses: Vec<Loss>,
 }
 
@@ -96,11 +101,16 @@ impl Workspace {
                 loss: 0.0,
             })
         };
-        let slices = (0..input_width).step_by(width).map(slice).collect::<Result<_>>()?;
+        let slices: Vec<_> = (0..input_width).step_by(width).map(slice).collect::<Result<_>>()?;
+        let few = if slices.len() <= FEW_SLICES { slices.len() } else { 0 };
         Ok(Self {
             slices,
             hidden: Aligned::zeroed(Self::MAX_ROWS * hidden_width)?,
             hidden_width,
+            terms: (0..few)
+                .map(|_| Aligned::zeroed(Self::MAX_ROWS * hidden_width))
+                .collect::<Result<_>>()?,
+            own_sums: Aligned::zeroed(few * Self::MAX_ROWS * hidden_width)?,
             block_losses: Vec::new(),
         })
     }
@@ -142,13 +152,7 @@ impl Workspace {
             let (start, len) = (index * block * width, block.min(rows - index * block) * width);
             // SAFETY: each task takes its own rows.
             let sums = unsafe { hidden.slice(start, len) };
-            sums.copy_from_slice(&slices[0].partial[start..][..len]);
-            for slice in &slices[1..] {
-                simd::dispatch(
-                    #[inline(always)]
-                    || add(sums, &slice.partial[start..][..len]),
-                );
-            }
+            add_up(sums, slices.iter().map(|slice| &slice.partial[start..]));
             *loss = finish(index * block, sums);
         });
         let mut total = Loss::default();
@@ -163,19 +167,79 @@ impl Workspace {
         rows: usize,
         gradient: Option<&mut [f32]>,
         stride: usize,
-        work: impl Fn(&mut Slice, MatRef<f32>, Option<MatMut<f32>>) + Sync,
+        work: impl SliceWork,
     ) {
         let hidden = view(&self.hidden[..rows * self.hidden_width], self.hidden_width);
-        let gradient = gradient.map(Disjoint::new);
-        parallel::for_each_mut(&mut self.slices, |_, slice| {
-            let (start, len) = (slice.columns.start * stride, slice.columns.len() * stride);
-            // SAFETY: slices share no column, so no row of the gradient.
-            let own_rows = gradient
-                .as_ref()
-                .map(|gradient| view_mut(unsafe { gradient.slice(start, len) }, stride));
-            work(slice, hidden, own_rows);
+        visit(&mut self.slices, gradient, stride, |_, slice, gradient| {
+            work(slice, hidden, gradient)
         });
     }
+
+    /// [`for_each_slice`](Self::for_each_slice) on the plain sum of the slices' terms.
+    pub(super) fn sum_for_each_slice(
+        &mut self,
+        rows: usize,
+        gradient: Option<&mut [f32]>,
+        stride: usize,
+        work: impl SliceWork,
+    ) {
+        if self.terms.is_empty() {
+            self.combine(rows, |_, _| Loss::default());
+            return self.for_each_slice(rows, gradient, stride, work);
+        }
+        for (slice, term) in self.slices.iter_mut().zip(&mut self.terms) {
+            std::mem::swap(&mut slice.partial, term);
+        }
+        let (terms, width) = (&self.terms, self.hidden_width);
+        let own_sums = Disjoint::new(&mut self.own_sums);
+        visit(&mut self.slices, gradient, stride, |index, slice, gradient| {
+            if let [only] = &terms[..] {
+                return work(slice, view(&only[..rows * width], width), gradient);
+            }
+            // SAFETY: each slice takes its own part.
+            let sums = unsafe { own_sums.slice(index * Self::MAX_ROWS * width, rows * width) };
+            add_up(sums, terms.iter().map(|term| &**term));
+            work(slice, view(sums, width), gradient);
+        });
+    }
+}
+
+pub(super) trait SliceWork: Fn(&mut Slice, MatRef<f32>, Option<MatMut<f32>>) + Sync {}
+
+impl<F: Fn(&mut Slice, MatRef<f32>, Option<MatMut<f32>>) + Sync> SliceWork for F {}
+
+fn visit(
+    slices: &mut [Slice],
+    gradient: Option<&mut [f32]>,
+    stride: usize,
+    work: impl Fn(usize, &mut Slice, Option<MatMut<f32>>) + Sync,
+) {
+    let gradient = gradient.map(Disjoint::new);
+    parallel::for_each_mut(slices, |index, slice| {
+        let (start, len) = (slice.columns.start * stride, slice.columns.len() * stride);
+        // SAFETY: slices share no column, so no row of the gradient.
+        let own_rows = gradient
+            .as_ref()
+            .map(|gradient| view_mut(unsafe { gradient.slice(start, len) }, stride));
+        work(index, slice, own_rows);
+    });
+}
+
+/// Sets `sums` to the sum of `terms`, in their order. A term may be longer.
+fn add_up<'a>(sums: &mut [f32], mut terms: impl Iterator<Item = &'a [f32]>) {
+    let first = terms.next().expect("there is a slice");
+    let Some(second) = terms.next() else { return sums.copy_from_slice(&first[..sums.len()]) };
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            for ((sum, a), b) in sums.iter_mut().zip(first).zip(second) {
+                *sum = a + b;
+            }
+            for term in terms {
+                add(sums, term);
+            }
+        },
+    );
 }
 
 #[inline(always)]

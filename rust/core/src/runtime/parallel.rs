@@ -3,11 +3,16 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use super::pool;
 use crate::{Error, Poll, Result};
+
+/// How long a thread waits before it helps another. Taking a task drags its data to another core and
+/// later back, which costs more than waiting for an owner that is only a little behind.
+const PATIENCE: Duration = Duration::from_micros(5);
 
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
@@ -25,9 +30,14 @@ pub fn for_each(tasks: usize, work: impl Fn(usize) + Sync) {
     let cursors: SmallVec<[Cursor; 16]> =
         (0..threads).map(|thread| Cursor(first_task(thread).into())).collect();
     pool::team(threads, &|me| {
+        let mut idle_since = None;
         for owner in (me..threads).chain(0..me) {
             let (cursor, end) = (&cursors[owner].0, first_task(owner + 1));
             while cursor.load(Relaxed) < end {
+                if owner != me && idle_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                    (0..8).for_each(|_| std::hint::spin_loop());
+                    continue;
+                }
                 let task = cursor.fetch_add(1, Relaxed);
                 if task < end {
                     work(task);
