@@ -5,6 +5,10 @@ import pickle
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ferrostep.torch import AdamW
 
@@ -296,3 +300,22 @@ def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
     same_as_torch(scenario)
     halfway = str(tmp_path / AdamW.__module__ / "checkpoint-4")
     torch.testing.assert_close(scenario(AdamW, halfway), scenario(AdamW), rtol=0, atol=0)
+
+
+def test_each_kind_of_hook_and_the_profiler_see_the_step():
+    param = torch.ones(3, requires_grad=True)
+    param.grad = torch.ones(3)
+    optimizer, calls = AdamW([param]), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: calls.append(1)):
+            optimizer.step()
+        optimizer.step()
+    assert len(calls) == 4 and optimizer.state[param]["step"] == 8
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _core
 from . import shards, state
+from .hooks import hooked_on_demand
 
 # The layout of 8-bit moments and master values. State dicts carry it in each group.
 _STATE_VERSION = 1
@@ -114,6 +115,7 @@ class AdamW(torch.optim.AdamW):
         if "_kernel" not in self.__dict__:
             self._kernel, self._zero = _core.TorchKernel(_openmp_entry_points()), None
 
+    @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns the closure's result, if any."""
         loss = None
