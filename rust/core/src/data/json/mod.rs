@@ -1,5 +1,6 @@
 //! JSON Lines and JSON arrays of examples, plain or gzipped.
 
+mod floats;
 mod piece;
 mod read;
 mod split;

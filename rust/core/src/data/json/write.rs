@@ -4,8 +4,10 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use serde::Serialize;
 
 use super::JsonLayout;
+use super::floats::FloatArrays;
 use crate::data::ExampleSet;
 use crate::error::ensure;
 use crate::records::Record;
@@ -19,6 +21,7 @@ const PIECE_VALUES: usize = 48 << 10;
 struct Piece {
     rows: Range<usize>,
     bytes: Vec<u8>,
+    floats: FloatArrays,
 }
 
 /// Replaces `path` with the set, each example as serde_json writes it.
@@ -36,7 +39,7 @@ pub fn write_json(
     let load = |piece: &mut Piece| {
         Ok(starts.next().map(|start| piece.rows = start..set.len().min(start + size)).is_some())
     };
-    let format = |Piece { rows, bytes }: &mut Piece| {
+    let format = |Piece { rows, bytes, floats }: &mut Piece| {
         bytes.clear();
         for row in rows.clone() {
             let example = set.get(row);
@@ -45,7 +48,8 @@ pub fn write_json(
             if layout == JsonLayout::Array {
                 bytes.push(if row == 0 { b'[' } else { b',' });
             }
-            serde_json::to_writer(&mut *bytes, &example).expect("plain data serializes");
+            let mut writer = serde_json::Serializer::with_formatter(&mut *bytes, &mut *floats);
+            example.serialize(&mut writer).expect("plain data serializes");
             match layout {
                 JsonLayout::Lines => bytes.push(b'\n'),
                 JsonLayout::Array => bytes.extend((row + 1 == set.len()).then_some(b']')),
