@@ -198,3 +198,14 @@ def test_a_batch_is_changed_in_place_and_never_replaced():
     for other in batch.embedding[:2], batch.embedding.copy():
         with pytest.raises(AttributeError, match="in place"):
             batch.embedding = other
+
+
+@pytest.mark.parametrize("width", [1535, 1536, 1541, 9001])
+def test_wide_rows_arrive_whole(width):
+    x = normal(23, width)
+    attention = [row[: width - (at == 9)] for at, row in enumerate(x)]
+    for batch in fs.ExampleSet.from_arrays(x, attention=attention).batches(batch_size=10):
+        expected = x[batch.index]
+        assert (batch.embedding == expected).all()
+        expected[batch.index == 9, -1] = 0
+        assert (batch.padded("attention")[0] == expected).all()

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
+use super::gather::STREAMS;
 use super::{Batching, ExampleSet, Sampler, Share, VectorField};
 use crate::error::{ensure, invalid};
 use crate::runtime::memory::{self, Aligned};
@@ -173,7 +174,7 @@ impl Batcher {
         );
         let (task, keeps_weights) =
             (ExampleSet::rows_per_task(width), !self.sampler.applies_weights());
-        let task = if width < 64 { task / 2 } else { task * 2 };
+        let task = if width < 64 { task / 2 } else { (task * 2).next_multiple_of(STREAMS) };
         parallel::for_each(rows.len().div_ceil(task), |number| {
             let start = number * task;
             let (rows, len) = (&rows[start..], task.min(rows.len() - start));

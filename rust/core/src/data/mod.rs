@@ -4,6 +4,8 @@ mod batcher;
 mod builder;
 mod columns;
 mod export;
+mod fingerprint;
+mod gather;
 mod json;
 mod labels;
 pub(crate) mod random;

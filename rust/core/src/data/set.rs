@@ -1,13 +1,10 @@
-use std::hash::Hasher;
 use std::sync::Arc;
-
-use twox_hash::XxHash3_64;
 
 use super::columns::check_same_width;
 use super::{Annotations, Columns, OnError, Scalars, Skipped, Vectors};
 use crate::error::{choice, ensure, invalid};
 use crate::records::{DEFAULT_ATTENTION, TrainingExample};
-use crate::runtime::{memory, parallel, simd};
+use crate::runtime::parallel;
 use crate::{Poll, Result};
 
 /// About how many values one task of a scan or a copy takes.
@@ -197,40 +194,9 @@ impl ExampleSet {
         }
     }
 
-    /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector
-    /// leaves the rest of its row as it was. Rows past the end of `out` are only prefetched.
-    pub fn copy_rows(
-        &self,
-        field: VectorField,
-        rows: &[usize],
-        from: usize,
-        width: usize,
-        out: &mut [f32],
-    ) {
-        simd::dispatch(
-            #[inline(always)]
-            || match self.embedding_matrix().filter(|_| field == VectorField::Embedding) {
-                Some((values, stride)) => {
-                    copy_each(|row| &values[row * stride..][from..self.width], rows, width, out)
-                }
-                None => copy_each(|row| &self.vector(field, row)[from..], rows, width, out),
-            },
-        );
-    }
-
     /// How many rows of this width make one task.
     pub(super) fn rows_per_task(width: usize) -> usize {
         (TASK_VALUES / (width + 8)).max(1)
-    }
-
-    /// The rows' vectors as a matrix, padded with zeros to `width`.
-    pub fn gather(&self, field: VectorField, rows: &[usize], width: usize) -> Result<Vec<f32>> {
-        let mut matrix = memory::zeroed(rows.len().saturating_mul(width))?;
-        let task = Self::rows_per_task(width) * 8;
-        parallel::for_each_chunk(&mut matrix, task * width, |index, out| {
-            self.copy_rows(field, &rows[index * task..], 0, width, out);
-        });
-        Ok(matrix)
     }
 
     /// Runs `work` on fixed runs of rows in parallel, and hands its results to `collect` in order.
@@ -252,67 +218,5 @@ impl ExampleSet {
             results.into_iter().flatten().try_for_each(&mut collect)?;
         }
         Ok(())
-    }
-
-    /// A hash of every field of every row, however they are stored. Saved positions and checkpoints
-    /// hold it, so it must never change.
-    pub fn fingerprint(&self, poll: Poll) -> Result<String> {
-        let annotations = self.annotations();
-        let hash_row = |row: usize| {
-            let scalars = self.scalars(row);
-            let small =
-                [scalars.quality, scalars.own_reward().unwrap_or(f32::INFINITY), scalars.weight];
-            let mut hash = XxHash3_64::oneshot(bytemuck::bytes_of(&small));
-            let mut mix = |part: Option<&[u8]>| {
-                hash = part.map_or(!hash, |bytes| XxHash3_64::oneshot_with_seed(hash, bytes))
-            };
-            for field in [VectorField::Embedding, VectorField::Activations, VectorField::Attention]
-            {
-                mix(self.own_vector(field, row).map(bytemuck::cast_slice));
-            }
-            mix(self.route(row).map(str::as_bytes));
-            for labels in [&annotations.context, &annotations.tags] {
-                labels.get(self.stored(row)).for_each(|label| mix(Some(label.as_bytes())));
-                mix(None);
-            }
-            hash
-        };
-        let mut hasher = XxHash3_64::new();
-        self.scan(
-            poll,
-            |rows| rows.map(hash_row).collect::<Vec<_>>(),
-            |hashes| {
-                hasher.write(bytemuck::cast_slice(&hashes));
-                Ok(())
-            },
-        )?;
-        Ok(format!("{} rows, {:016x}", self.len(), hasher.finish()))
-    }
-}
-
-/// Random rows defeat the hardware's prefetcher, so each line copied asks for one of a later row.
-#[inline(always)]
-fn copy_each<'a>(
-    vector: impl Fn(usize) -> &'a [f32],
-    rows: &[usize],
-    width: usize,
-    out: &mut [f32],
-) {
-    const LINE: usize = memory::CACHE_LINE / size_of::<f32>();
-    let ahead = (1024 / width.max(1)).clamp(1, 32);
-    for (at, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(width.max(1))).enumerate() {
-        let (source, later) = (vector(row), vector(*rows.get(at + ahead).unwrap_or(&row)).as_ptr());
-        let len = source.len().min(width);
-        let ((source, source_rest), (out, out_rest)) =
-            (source[..len].as_chunks::<LINE>(), out[..len].as_chunks_mut::<LINE>());
-        for (line, (out, source)) in out.iter_mut().zip(source).enumerate() {
-            memory::prefetch(later.wrapping_add(line * LINE));
-            *out = *source;
-        }
-        memory::prefetch(later.wrapping_add(len).wrapping_sub(1));
-        if !out_rest.is_empty() {
-            memory::prefetch(later.wrapping_add(len - out_rest.len()));
-            out_rest.copy_from_slice(source_rest);
-        }
     }
 }

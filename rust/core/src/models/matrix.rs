@@ -9,7 +9,7 @@ use super::one_row;
 use crate::data::{ExampleSet, VectorField};
 use crate::error::{ensure, invalid};
 use crate::records::check_finite;
-use crate::runtime::{memory, parallel, simd};
+use crate::runtime::{parallel, simd};
 use crate::{Poll, Result};
 
 /// Rows of `width` values, side by side.
@@ -84,11 +84,11 @@ pub(super) fn map_rows(
         "the input has {} values a row, but the model takes {input_width}",
         input.width
     );
-    let mut output = memory::zeroed(input.rows().saturating_mul(output_width))?;
     let is_small = input.values.len() * output_width < 1 << 19;
     let block = if is_small { input.rows() } else { input.rows().div_ceil(2).min(192) };
     let has_failed = AtomicBool::new(false);
-    parallel::for_each_chunk(&mut output, block * output_width, |index, output| {
+    let len = input.rows().saturating_mul(output_width);
+    let output = parallel::build(len, block * output_width, |index, output| {
         let values = &input.values[index * block * input_width..]
             [..output.len() / output_width * input_width];
         forward(Matrix { values, ..input }, output);
@@ -96,7 +96,7 @@ pub(super) fn map_rows(
         if simd::first_not_finite(output).is_some() {
             has_failed.store(true, Relaxed);
         }
-    });
+    })?;
     if has_failed.into_inner() {
         for (row, values) in input.values.chunks(input_width).enumerate() {
             check_finite("input", values).map_err(|error| error.within(format!("row {row}")))?;

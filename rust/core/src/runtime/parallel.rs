@@ -1,5 +1,6 @@
 //! Ways to spread work over the [`pool`]. None lets the thread count change a result.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::pool;
+use super::{memory, pool};
 use crate::{Error, Poll, Result};
 
 /// How long a thread waits before it helps another. Taking a task drags its data to another core and
@@ -60,6 +61,25 @@ pub fn for_each_chunk<T: Send>(
         // SAFETY: each index runs once, and chunks do not overlap.
         work(index, unsafe { shared.slice(start, size.min(len - start)) });
     });
+}
+
+/// A new vector, of which `work(index, chunk)` gets each chunk as zeros. Zeroing a chunk just before
+/// its use shares that among the threads, and leaves the chunk in cache.
+pub fn build<T: bytemuck::Pod + Send>(
+    len: usize,
+    size: usize,
+    work: impl Fn(usize, &mut [T]) + Sync,
+) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    memory::reserve(&mut values, len)?;
+    for_each_chunk(&mut values.spare_capacity_mut()[..len], size, |index, chunk| {
+        chunk.fill(MaybeUninit::zeroed());
+        // SAFETY: the chunk has just been zeroed, and zeros are a valid `Pod`.
+        work(index, unsafe { &mut *(std::ptr::from_mut(chunk) as *mut [T]) });
+    });
+    // SAFETY: every chunk has been written; a panic would not get here.
+    unsafe { values.set_len(len) };
+    Ok(values)
 }
 
 /// Calls `work(index, value)` for each of `values`.
