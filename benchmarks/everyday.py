@@ -1,11 +1,9 @@
-"""The dull calls and commands, beside what a user would write instead."""
+"""The dull calls on records and sets, beside what a user would write instead."""
 
+import collections
 import dataclasses
 import json
-import os
 import pickle
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,33 +12,11 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.numpy
-import torch
 
 import ferrostep as fs
 
-from .examples import make_examples
-from .harness import Bench, Call
-
-Cases = dict[str, tuple[Call, str, Call]]
-
-
-def _synced(path: Path, write: Any) -> Call:
-    """Replaces the file as safely as we do."""
-
-    def sync(path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-    def run() -> None:
-        temporary = path.with_suffix(".tmp")
-        write(temporary)
-        sync(temporary)
-        temporary.replace(path)
-        sync(path.parent)
-
-    return run
+from .harness import Bench, Cases, synced
+from .inputs import make_examples
 
 
 def _records() -> Cases:
@@ -153,12 +129,56 @@ def _sets(rows: int, folder: Path) -> Cases:
         "write Parquet": (
             lambda: data.write(folder / "a.parquet"),
             "pyarrow",
-            _synced(folder / "b.parquet", lambda path: pq.write_table(to_table(), path)),
+            synced(folder / "b.parquet", lambda path: pq.write_table(to_table(), path)),
         ),
         "read Parquet": (
             lambda: fs.ExampleSet.read(folder / "ours.parquet"),
             "pyarrow",
             lambda: to_arrays(pq.read_table(folder / "ours.parquet")),
+        ),
+    }
+    frame, half = table.select(list(columns)).to_pandas(), data[: rows // 2]
+    data.write(folder / "ours.arrow")
+
+    def write_arrow(path: Path) -> None:
+        table = to_table()
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table)
+
+    cases |= {
+        "write Arrow": (
+            lambda: data.write(folder / "a.arrow"),
+            "pyarrow",
+            synced(folder / "b.arrow", write_arrow),
+        ),
+        "read Arrow": (
+            lambda: fs.ExampleSet.read(folder / "ours.arrow"),
+            "pyarrow",
+            lambda: to_arrays(
+                pa.ipc.open_file(pa.memory_map(str(folder / "ours.arrow"))).read_all()
+            ),
+        ),
+        "from pandas": (
+            lambda: fs.ExampleSet.from_arrow(frame),
+            "np.stack",
+            lambda: (np.isfinite(np.stack(frame["embedding"])).all(), frame["route"].factorize()),
+        ),
+        "concat": (
+            lambda: fs.ExampleSet.concat([half, half]),
+            "np.concatenate",
+            lambda: [np.concatenate([c[: rows // 2]] * 2) for c in columns.values()],
+        ),
+        "a view's embedding": (lambda: data[::2].embedding, "copy", x[::2].copy),
+        "summary": (
+            data.summary,
+            "NumPy",
+            lambda: (
+                collections.Counter(routes),
+                [
+                    np.quantile(c, [0, 0.25, 0.5, 0.75, 1])
+                    for c in (quality, data.reward, data.weight)
+                ],
+            ),
         ),
     }
     tokenizer, router = fs.ContinuousTokenizer(384, 64), fs.Router()
@@ -184,87 +204,9 @@ def _sets(rows: int, folder: Path) -> Cases:
     return {f"{name}, {rows:,} rows": case for name, case in cases.items()}
 
 
-def _saving(folder: Path) -> Cases:
-    model, ours, theirs = fs.ContinuousTokenizer(768, 100), folder / "ours", folder / "theirs"
-    arrays = {"encoder": model.encoder, "decoder": model.decoder}
-    param = torch.ones(5_000_000, requires_grad=True)
-    param.grad = torch.ones_like(param)
-    optimizer, peer = fs.AdamW(np.ones(5_000_000, np.float32)), torch.optim.AdamW([param])
-    optimizer.step(param.grad.numpy())
-    peer.step()
-    state, peer_state = folder / "state", folder / "peer-state"
-    cases: Cases = {
-        "model save": (
-            lambda: model.save(ours),
-            "safetensors",
-            _synced(theirs, lambda path: safetensors.numpy.save_file(arrays, path)),
-        ),
-        "model load": (
-            lambda: fs.load(ours),
-            "safetensors",
-            lambda: safetensors.numpy.load_file(theirs),
-        ),
-        "optimizer save, 5M": (
-            lambda: optimizer.save(state),
-            "torch.save",
-            _synced(peer_state, lambda path: torch.save(peer.state_dict(), path)),
-        ),
-        "optimizer load, 5M": (
-            lambda: optimizer.load(state),
-            "torch.load",
-            lambda: peer.load_state_dict(torch.load(peer_state)),
-        ),
-    }
-    for name in ("model save", "optimizer save, 5M"):
-        cases[name][0](), cases[name][2]()
-    return cases
-
-
-def _commands(folder: Path) -> Cases:
-    path, model = folder / "data.jsonl", folder / "router"
-    make_examples(3000, 384).write(path)
-
-    def python(*arguments: Any) -> Call:
-        return lambda: subprocess.run(
-            [sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL
-        )
-
-    python("-m", "ferrostep", "train", "router", path, "--num-epochs", "1", "--out", model)()
-    script = f"""
-import orjson, numpy as np, safetensors.numpy
-x = np.array([orjson.loads(line)["embedding"] for line in open({str(path)!r}, "rb")], np.float32)
-model = safetensors.numpy.load_file({str(model)!r})
-print(*(x @ model["weights"] + model["bias"]).argmax(1), sep="\\n")
-"""
-    return {
-        "import ferrostep": (
-            python("-c", "import ferrostep"),
-            "import numpy",
-            python("-c", "import numpy"),
-        ),
-        "ferrostep --version": (
-            python("-m", "ferrostep", "--version"),
-            "import numpy",
-            python("-c", "import numpy, argparse"),
-        ),
-        "ferrostep predict, 3,000 rows": (
-            python("-m", "ferrostep", "predict", model, path),
-            "a script",
-            python("-c", script),
-        ),
-    }
-
-
 def run(bench: Bench) -> None:
     bench.heading("Everyday calls, 384 wide")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for make in (
-            _records,
-            lambda: _sets(1000, folder),
-            lambda: _sets(100_000, folder),
-            lambda: _saving(folder),
-            lambda: _commands(folder),
-        ):
-            for case, (ours, peer, theirs) in make().items():
-                bench.compare(case, ours, {peer: theirs}, rounds=3)
+    with tempfile.TemporaryDirectory() as folder:
+        bench.compare_each(_records())
+        bench.compare_each(_sets(1000, Path(folder)))
+        bench.compare_each(_sets(100_000, Path(folder)))

@@ -1,6 +1,5 @@
 """Batching, and reading and writing JSON Lines."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,8 @@ import torch
 
 import ferrostep as fs
 
-from .harness import Bench
+from .harness import Bench, Call, synced
+from .inputs import make_examples
 
 ROWS = {8: 1_000_000, 384: 100_000, 3072: 12_000}
 # VmHWM, unlike getrusage, starts anew in a child.
@@ -24,15 +24,6 @@ import re, sys, ferrostep as fs
 data = fs.ExampleSet.read(sys.argv[1])
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-
-
-def make_examples(rows: int, width: int) -> fs.ExampleSet:
-    random = np.random.default_rng(0)
-    embedding = random.standard_normal((rows, width), np.float32) / np.float32(np.sqrt(width))
-    routes = [f"route-{number}" for number in random.integers(77, size=rows)]
-    return fs.ExampleSet.from_arrays(
-        embedding, random.random(rows), routes, random.random(rows), reward=random.random(rows)
-    )
 
 
 def _batching(bench: Bench, data: fs.ExampleSet, size: int, sampling: str) -> None:
@@ -113,18 +104,19 @@ def _files(bench: Bench, data: fs.ExampleSet, folder: Path) -> None:
     ]
     frame = pl.read_ndjson(path, schema=schema)
 
-    def synced(write: Any) -> None:
-        with copy.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
+    def to_file(write: Any) -> Call:
+        def fill(path: Path) -> None:
+            with path.open("wb") as file:
+                write(file)
+
+        return synced(copy, fill)
 
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     peers = {
-        "orjson": lambda: synced(
+        "orjson": to_file(
             lambda file: file.writelines(orjson.dumps(record, option=options) for record in records)
         ),
-        "polars": lambda: synced(frame.write_ndjson),
+        "polars": to_file(frame.write_ndjson),
     }
     bench.compare(f"write, {size}", lambda: data.write(copy), peers, rounds=5)
 

@@ -2,12 +2,16 @@
 
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 Call = Callable[[], object]
+# Our call, a peer's name, and its call.
+Cases = dict[str, tuple[Call, str, Call]]
 
 # Longer than OpenMP's and OpenBLAS's workers spin, so that nobody runs beside another's threads.
 SETTLE_SECONDS = 0.15
@@ -36,6 +40,24 @@ def measure(calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1) ->
                 call()
             times[name].append(_time(call, repeats[name]))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def synced(path: Path, write: Callable[[Path], object]) -> Call:
+    """For a peer: replaces the file as safely as we do."""
+
+    def sync(path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def run() -> None:
+        temporary = path.with_suffix(".tmp")
+        write(temporary)
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
+
+    return run
 
 
 def duration(seconds: float) -> str:
@@ -68,6 +90,10 @@ class Bench:
         if self.wants(case):
             times = measure({"ferrostep": ours, **peers}, rounds)
             self.report(case, {name: value / per for name, value in times.items()})
+
+    def compare_each(self, cases: Cases) -> None:
+        for case, (ours, peer, theirs) in cases.items():
+            self.compare(case, ours, {peer: theirs}, rounds=5)
 
     def report(self, case: str, times: Mapping[str, float]) -> None:
         peers = sorted((value, name) for name, value in times.items() if name != "ferrostep")

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 import ferrostep as fs
 
-from .examples import make_examples
 from .harness import Bench, Call, measure
+from .inputs import make_examples
 
 # Input width, code width, batch size, and steps in an epoch.
 SHAPES = [

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .examples import make_examples
 from .harness import Bench
+from .inputs import make_examples
 
 # Input width, code width, batch size and epochs.
 SHAPES = [(384, 64, 32, 4), (768, 128, 256, 20), (768, 128, 2048, 20), (1536, 256, 4096, 10)]

@@ -1,5 +1,6 @@
 """Between Arrow tables and the flat columns that the core reads and writes."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ._extras import require
 pa: Any = require("pyarrow", "arrow")
 
 FIELDS = tuple(_core.TrainingExample([0.0], 0.0).to_dict())
+_VECTOR_FIELDS = ("embedding", "activations", "attention")
 _FLOAT32 = pa.float32()
 _VECTORS, _STRINGS = pa.large_list(_FLOAT32), pa.large_string()
 _NAME_TYPES = (_STRINGS, pa.string(), pa.string_view(), pa.null())
@@ -110,18 +112,32 @@ def _strings(field: str, array: Any) -> tuple[list[str], Any]:
     return encoded.dictionary.to_pylist(), codes.to_numpy()
 
 
+def _stacked(field: str, series: Any) -> Floats | None:
+    """pandas' usual column of float arrays of one length, for which Arrow is slow; or else None."""
+    items = series.tolist() if series.dtype == object else []
+    if set(map(type, items)) != {np.ndarray}:
+        return None
+    (shape, dtype), *others = set(map(operator.attrgetter("shape", "dtype"), items))
+    if others or len(shape) != 1 or dtype.kind != "f":
+        return None
+    return as_float32(field, np.concatenate(items).reshape(len(items), *shape))
+
+
 def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
     """float32 vectors stay where they are, chunk by chunk."""
     is_frame = not isinstance(table, pa.Table)
     chosen = choose_columns(list(table.columns) if is_frame else table.schema.names, columns)
-    arrays = {
-        field: pa.table([pa.array(table[name])], [field])[0] if is_frame else table.column(name)
-        for field, name in chosen.items()
-    }
     rows = len(table)
     flat: dict[str, Any] = {"activations": [rows], "attention": [rows]}
-    for field, column in arrays.items():
-        if field in ("embedding", "activations", "attention"):
+    for field, name in chosen.items():
+        column = table[name] if is_frame else table.column(name)
+        if is_frame and field in _VECTOR_FIELDS and (matrix := _stacked(field, column)) is not None:
+            flat[field] = [matrix]
+            continue
+        if is_frame:
+            column = pa.array(column)
+            column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+        if field in _VECTOR_FIELDS:
             flat[field] = [_vectors(field, chunk) for chunk in column.chunks]
             continue
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -179,7 +195,7 @@ def to_table(flat: dict[str, Any]) -> Any:
     absent = _empty_lists(_VECTORS, rows, are_null=True)
     unlabelled = _empty_lists(_STRING_LISTS, rows, are_null=False)
     arrays = {"route": _string_array(*flat["route"])}
-    for field in ("embedding", "activations", "attention"):
+    for field in _VECTOR_FIELDS:
         (chunk,) = flat[field]
         arrays[field] = absent if isinstance(chunk, int) else _vector_array(chunk)
     for field in ("quality", "weight"):

@@ -42,7 +42,10 @@ def _read_parquet(source: Any, columns: ColumnNames | None) -> Any:
 
 def _read_arrow(source: Any) -> Any:
     is_stream = source.read_at(6, 0) != b"ARROW1"
-    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
+    reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source)
+    # Not `read_all`: it takes over the handling of Ctrl-C, and sometimes loses one.
+    parts = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    table = pa.Table.from_batches(list(parts), reader.schema)
     if is_stream and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
         raise ValueError("the Arrow stream has no end marker; it may be truncated")
     # pyarrow trusts a file's offsets unless asked.

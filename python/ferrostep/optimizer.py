@@ -177,10 +177,10 @@ class AdamW:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings, counters and moments. The parameters' values are not in it."""
-        version, description, entries = self._engine.state()
+        version, description, data, entries = self._engine.state()
         arrays = {
-            name: data.view(_STATE_TYPES[code]).reshape(shape)
-            for name, code, shape, data in entries
+            name: data[start:end].view(_STATE_TYPES[code]).reshape(shape)
+            for name, code, shape, (start, end) in entries
         }
         return {"version": version, **json.loads(description), "arrays": arrays}
 

@@ -127,3 +127,14 @@ def test_row_groups_keep_their_order_and_their_checksums(tmp_path):
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"a\.parquet.*checksum"):
         fs.ExampleSet.read(path)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_a_frame_of_arrays(dtype):
+    x = (normal(5, 3) * 9).astype(dtype)
+    frame = pd.DataFrame({"embedding": list(x), "quality": 1.0, "attention": [*x[:4], None]})
+    data = fs.ExampleSet.from_arrow(frame)
+    assert (data.embedding == np.float32(x)).all() and data[4].attention is None
+    frame["embedding"] = [x[0], x[1, :2], np.tile(x[2], 2)[:4], *x[3:]]
+    with pytest.raises(ValueError, match="row 1: embedding has 2 values"):
+        fs.ExampleSet.from_arrow(frame)

@@ -146,3 +146,11 @@ def test_odd_indices_are_refused_or_mean_the_row():
             data[index]
     with pytest.raises(TypeError, match="rows must be"):
         data[True]
+
+
+def test_concat_takes_views_of_several_sets_in_any_order():
+    examples = varied_examples()
+    a, b = fs.ExampleSet(examples[:12]), fs.ExampleSet(examples[12:])
+    parts = [a[3:5], b, a[:0], b[::4], a, a[[7, 7]]]
+    assert list(fs.ExampleSet.concat(parts)) == [example for part in parts for example in part]
+    assert list(fs.ExampleSet.concat([a, b, a])) == examples + examples[:12]

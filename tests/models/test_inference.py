@@ -153,3 +153,9 @@ def test_the_originals_lengths_are_not_trusted(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="original"):
             fs.load(path)
+
+
+def test_a_seed_gives_the_weights_that_stored_checkpoints_began_from():
+    model = fs.ContinuousTokenizer(100, 50, seed=7)
+    assert model.encoder[0, :2].tolist() == [-0.07087057828903198, -0.007584161125123501]
+    assert model.decoder[-1, -1].item() == 0.07947573065757751

@@ -1,3 +1,6 @@
+import itertools
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -101,3 +104,16 @@ def test_overlap_is_judged_exactly(cuts):
             fs.AdamW(views)
     else:
         assert fs.AdamW(views).steps == 0
+
+
+def test_many_views_of_one_matrix_clash_exactly_when_they_share_an_element():
+    random, matrix, verdicts = np.random.default_rng(0), np.zeros((9, 24), np.float32), []
+    for _ in range(1500):
+        views = []
+        for row, column, rows, columns, step in random.integers([9, 24, 9, 3, 3], size=(4, 5)):
+            view = matrix[row : row + rows + 1 : step + 1, column : column + columns + 1]
+            views.append([view, view.T, view[::-1]][step])
+        verdicts.append(any(np.shares_memory(*pair) for pair in itertools.combinations(views, 2)))
+        with pytest.raises(ValueError, match="overlap") if verdicts[-1] else nullcontext():
+            fs.AdamW(views)
+    assert 0.1 < np.mean(verdicts) < 0.9

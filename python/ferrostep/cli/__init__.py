@@ -1,13 +1,13 @@
 """The `ferrostep` command."""
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from .._core import __version__
-from . import data, job, model, parity, train
 from .output import printable
 
 _USER_ERRORS = (
@@ -19,25 +19,31 @@ _USER_ERRORS = (
     RuntimeError,
     MemoryError,
 )
+# Each command's module, the function there that adds its arguments, and its purpose.
+_COMMANDS = {
+    "train": ("train", "add_arguments", "train a model and save it"),
+    "evaluate": ("model", "add_evaluate_arguments", "measure a model on examples"),
+    "predict": ("model", "add_predict_arguments", "print a model's result for each example"),
+    "inspect": ("data", "add_inspect_arguments", "describe examples or a model"),
+    "convert": ("data", "add_convert_arguments", "write examples in another format"),
+    "job": ("job", "add_arguments", "run training jobs here or on SageMaker"),
+    "parity": ("parity", "add_arguments", "check this machine against the reference and originals"),
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="ferrostep", description="Train small models on embeddings, on a CPU."
     )
     parser.add_argument("--version", action="version", version=f"ferrostep {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, add_arguments, text in [
-        ("train", train.add_arguments, "train a model and save it"),
-        ("evaluate", model.add_evaluate_arguments, "measure a model on examples"),
-        ("predict", model.add_predict_arguments, "print a model's result for each example"),
-        ("inspect", data.add_inspect_arguments, "describe examples or a model"),
-        ("convert", data.add_convert_arguments, "write examples in another format"),
-        ("job", job.add_arguments, "run training jobs here or on SageMaker"),
-        ("parity", parity.add_arguments, "check this machine against the reference and originals"),
-    ]:
-        add_arguments(commands.add_parser(name, help=text, description=text))
-    return parser
+    chosen = next((word for word in argv if word in _COMMANDS), None)
+    for name, (module, function, text) in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        # Loading the other commands would take longer than a small job does.
+        if name == chosen:
+            getattr(importlib.import_module(f".{module}", __name__), function)(command)
+    return parser.parse_args(argv)
 
 
 def _complain(kind: str, message: object) -> None:
@@ -49,7 +55,7 @@ def _complain(kind: str, message: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
-    arguments = build_parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)

@@ -13,6 +13,8 @@ use pyo3::sync::PyOnceLock;
 
 use crate::arguments::wrong_type;
 
+pub type Vector<'py, T> = Bound<'py, numpy::PyArray1<T>>;
+
 /// An aligned, C-contiguous float32 array.
 pub struct Float32<'py>(Bound<'py, PyArrayDyn<f32>>);
 

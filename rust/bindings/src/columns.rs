@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyInt, PyTuple};
 
+use crate::arrays::Vector;
 use crate::errors::OrRaise;
 
 /// Some consecutive rows of a vector column.
@@ -191,7 +192,7 @@ pub fn spell_out<'py>(
     py: Python<'py>,
     names: Vec<PyBackedStr>,
     codes: PyReadonlyArray1<i32>,
-) -> PyResult<(Bound<'py, PyArray1<u8>>, Bound<'py, PyArray1<i64>>)> {
+) -> PyResult<(Vector<'py, u8>, Vector<'py, i64>)> {
     let (text, offsets) = data::spell_out(&names, codes.as_slice()?).or_raise()?;
     Ok((PyArray1::from_vec(py, text), PyArray1::from_vec(py, offsets)))
 }

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 use ferrostep_core::adamw::{
     AdamW, Group, Moments, Options, Overrides, Parameter, Plan, Schedule, Settings,
 };
+use ferrostep_core::runtime::memory;
 use ferrostep_core::storage::{self, Archive, Format, Tensor};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -184,14 +185,21 @@ impl Optimizer {
         Ok(lock(py, &self.inner)?.state_bytes())
     }
 
-    /// The format's version, the JSON description, and a copy of each tensor.
-    fn state<'py>(&self, py: Python<'py>) -> PyResult<(u64, String, Vec<Entry<Bytes<'py>>>)> {
+    /// The format's version, the JSON description, and a copy of the tensors with each one's place in it.
+    #[allow(clippy::type_complexity)]
+    fn state<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(u64, String, Bytes<'py>, Vec<Entry<[usize; 2]>>)> {
         let optimizer = lock(py, &self.inner)?;
         let Archive { format, content, tensors } = optimizer.archive();
-        let entry = |(name, tensor): (String, Tensor)| {
-            (name, tensor.dtype.to_string(), tensor.shape, PyArray1::from_slice(py, &tensor.bytes))
+        let (bytes, places) =
+            memory::joined(tensors.values().map(|tensor| &*tensor.bytes)).or_raise()?;
+        let entry = |((name, tensor), place): ((String, Tensor), _)| {
+            (name, tensor.dtype.to_string(), tensor.shape, place)
         };
-        Ok((format.version(), content, tensors.into_iter().map(entry).collect()))
+        let entries = tensors.into_iter().zip(places).map(entry).collect();
+        Ok((format.version(), content, PyArray1::from_vec(py, bytes), entries))
     }
 
     fn restore(

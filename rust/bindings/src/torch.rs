@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyType};
 
 use crate::arguments::{read, wrong_type};
+use crate::arrays::Vector;
 use crate::dlpack::Exchange;
 use crate::errors::{OrRaise, detach_if, from_python};
 use crate::optimizer::{lock, moments};
@@ -31,8 +32,6 @@ pub fn state_layout(
         |field: StateField| (field.name(), field.dtype(dtype).name(), field.own_shape(len));
     Ok(StateField::needed(dtype, moments(kind)?, amsgrad).map(describe).collect())
 }
-
-type Vector<'py, T> = Bound<'py, PyArray1<T>>;
 
 #[pyfunction]
 pub fn compress_moments<'py>(

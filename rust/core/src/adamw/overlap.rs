@@ -10,7 +10,7 @@ fn addresses(view: &View) -> Vec<usize> {
     all
 }
 
-pub(super) fn overlaps_itself(view: &View) -> bool {
+fn overlaps_itself(view: &View) -> bool {
     if view.is_dense() {
         return false;
     }
@@ -24,23 +24,25 @@ pub(super) fn overlaps_itself(view: &View) -> bool {
             || addresses(view).windows(2).any(|pair| pair[1] - pair[0] < size))
 }
 
-/// Whether two views whose spans meet have a byte in common.
-pub(super) fn overlap(a: &View, b: &View) -> bool {
-    if a.is_dense() && b.is_dense() {
-        return true;
+/// How many bytes a view covers if addresses are taken modulo `period`.
+fn reach(view: &View, period: usize) -> usize {
+    let axes = view
+        .sorted_axes()
+        .into_iter()
+        .filter(|axis| !(axis.stride as usize).is_multiple_of(period));
+    view.dtype.size() + axes.map(|axis| axis.stride as usize * (axis.len - 1)).sum::<usize>()
+}
+
+/// Whether two views have a byte in common.
+fn overlap(a: &View, b: &View) -> bool {
+    let do_spans_meet = a.span().start < b.span().end && b.span().start < a.span().end;
+    if !do_spans_meet || (a.is_dense() && b.is_dense()) {
+        return do_spans_meet;
     }
     // Columns of one matrix keep to separate parts of each row, however many rows there are.
     let apart_within = |period: usize| {
-        let reach = |view: &View| {
-            let axes = view
-                .sorted_axes()
-                .into_iter()
-                .filter(|axis| !(axis.stride as usize).is_multiple_of(period));
-            view.dtype.size()
-                + axes.map(|axis| axis.stride as usize * (axis.len - 1)).sum::<usize>()
-        };
         let gap = (b.span().start % period + period - a.span().start % period) % period;
-        reach(a) <= gap && gap + reach(b) <= period
+        reach(a, period) <= gap && gap + reach(b, period) <= period
     };
     let mut periods = a.axes.iter().chain(&b.axes).map(|axis| axis.stride.unsigned_abs());
     if periods.any(|period| period > 0 && apart_within(period)) {
@@ -81,6 +83,41 @@ impl<Key: Copy> Span<Key> {
             return Some((span.key, span.key));
         }
         spans.sort_unstable_by_key(|span| span.start);
+        let mut rest = &mut spans[..];
+        while let Some(first) = rest.first() {
+            let mut end = first.end;
+            let joins =
+                |span: &&Self| (span.start < end).then(|| end = end.max(span.end)).is_some();
+            let count = rest.iter().take_while(joins).count();
+            let cluster = rest.split_off_mut(..count).expect("counted above");
+            if count > 2 {
+                Self::fold(cluster, &view);
+            }
+            if let Some(clash) = Self::sweep(cluster, &view) {
+                return Some(clash);
+            }
+        }
+        None
+    }
+
+    /// The spans of a matrix's columns all meet, which would make a test for each pair. Taken modulo
+    /// the length of a row they do not, and spans that are apart there are apart in memory.
+    fn fold<'a>(cluster: &mut [Self], view: impl Fn(Key) -> &'a View) {
+        let strides = cluster.iter().flat_map(|span| &view(span.key).axes);
+        let period = strides.map(|axis| axis.stride.unsigned_abs()).max().unwrap_or(0).max(1);
+        let origin = cluster[0].start;
+        let folded = |span: &Self| {
+            let start = (span.start - origin) % period;
+            (start, start + reach(view(span.key), period))
+        };
+        if cluster.iter().all(|span| folded(span).1 <= period) {
+            cluster.iter_mut().for_each(|span| (span.start, span.end) = folded(span));
+            cluster.sort_unstable_by_key(|span| span.start);
+        }
+    }
+
+    /// Tests the pairs that meet among sorted spans.
+    fn sweep<'a>(spans: &[Self], view: impl Fn(Key) -> &'a View) -> Option<(Key, Key)> {
         let mut next_written = 0;
         for (index, a) in spans.iter().enumerate() {
             // One gradient may serve many parameters; those pairs need no look.

@@ -36,10 +36,16 @@ impl Random {
         &values[..count]
     }
 
-    /// A standard normal value, by Box and Muller's method.
-    pub fn normal(&mut self) -> f64 {
-        let mut unit = || ((self.0.next_u64() >> 11) + 1) as f64 / (1_u64 << 53) as f64;
-        (-2.0 * unit().ln()).sqrt() * (std::f64::consts::TAU * unit()).cos()
+    /// Two standard normal values, by Marsaglia's polar method.
+    pub fn normals(&mut self) -> [f64; 2] {
+        loop {
+            let point = [(); 2].map(|()| self.0.next_u64() as i64 as f64 / (1_u64 << 63) as f64);
+            let square = point[0] * point[0] + point[1] * point[1];
+            if square > 0.0 && square < 1.0 {
+                let factor = (-2.0 * square.ln() / square).sqrt();
+                return point.map(|value| value * factor);
+            }
+        }
     }
 }
 

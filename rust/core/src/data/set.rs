@@ -1,4 +1,7 @@
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::columns::check_same_width;
 use super::{Annotations, Columns, OnError, Scalars, Skipped, Vectors};
@@ -9,8 +12,9 @@ use crate::{Poll, Result};
 
 /// About how many values one task of a scan or a copy takes.
 const TASK_VALUES: usize = 8192;
-/// How many tasks of a scan run between two polls.
-const TASKS_PER_POLL: usize = 512;
+/// A scan polls after each round of tasks. Rounds grow while they take less than `SHORT_ROUND`.
+const ROUND_TASKS: RangeInclusive<usize> = 32..=512;
+const SHORT_ROUND: Duration = Duration::from_millis(10);
 
 choice! {
     /// One of an example's three vectors.
@@ -78,12 +82,18 @@ impl ExampleSet {
         }
         let mut columns = Columns::default();
         let mut selection = sets.iter().any(|set| set.selection.is_some()).then(Vec::new);
+        // Many views of one set need its storage only once.
+        let mut starts = HashMap::new();
         for set in sets {
             check_same_width(set.width, first.width)?;
+            let mut start = columns.rows();
             if let Some(selection) = &mut selection {
-                selection.extend((0..set.len()).map(|row| columns.rows() + set.stored(row)));
+                start = *starts.entry(Arc::as_ptr(&set.columns)).or_insert(start);
+                selection.extend((0..set.len()).map(|row| start + set.stored(row)));
             }
-            columns.append(&set.columns)?;
+            if start == columns.rows() {
+                columns.append(&set.columns)?;
+            }
         }
         Ok(Self { selection: selection.map(Arc::new), ..Self::whole(columns, first.width) })
     }
@@ -207,15 +217,20 @@ impl ExampleSet {
         mut collect: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
         let task = Self::rows_per_task(self.width).max(64);
-        for first in (0..self.len()).step_by(task * TASKS_PER_POLL) {
+        let (mut first, mut round) = (0, *ROUND_TASKS.start());
+        while first < self.len() {
             poll()?;
-            let tasks = (self.len() - first).div_ceil(task).min(TASKS_PER_POLL);
+            let (tasks, started) = ((self.len() - first).div_ceil(task).min(round), Instant::now());
             let mut results: Vec<_> = (0..tasks).map(|_| None).collect();
             parallel::for_each_mut(&mut results, |index, result| {
                 let start = first + index * task;
                 *result = Some(work(start..self.len().min(start + task)));
             });
             results.into_iter().flatten().try_for_each(&mut collect)?;
+            first += tasks * task;
+            if started.elapsed() < SHORT_ROUND {
+                round = (4 * round).min(*ROUND_TASKS.end());
+            }
         }
         Ok(())
     }

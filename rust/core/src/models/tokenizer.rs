@@ -10,8 +10,11 @@ use crate::data::{ExampleSet, VectorField};
 use crate::error::ensure;
 use crate::records::MAX_WIDTH;
 use crate::runtime::memory::Aligned;
-use crate::runtime::simd;
+use crate::runtime::{parallel, simd};
 use crate::{Poll, Result};
+
+/// Part of what a seed means, so it must not change.
+const WEIGHTS_PER_STREAM: usize = 8192;
 
 /// A linear autoencoder with no bias. Its loss is the mean of (x·encoder·decoder − x)².
 #[derive(Clone)]
@@ -39,9 +42,12 @@ impl Tokenizer {
     pub fn new(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
         let model = Self::without_weights(input_dim, embed_dim, seed)?;
         let mut weights = Aligned::zeroed(2 * input_dim * embed_dim)?;
-        let mut random = Random::new(seed, Purpose::Weights, 0);
         let scale = (2.0 / (input_dim + embed_dim) as f64).sqrt();
-        weights.fill_with(|| (random.normal() * scale) as f32);
+        parallel::for_each_chunk(&mut weights, WEIGHTS_PER_STREAM, |stream, weights| {
+            let mut random = Random::new(seed, Purpose::Weights, stream as u64);
+            let pairs = weights.as_chunks_mut::<2>().0;
+            pairs.fill_with(|| random.normals().map(|value| (value * scale) as f32));
+        });
         Ok(Self { packed: weights.into(), ..model })
     }
 

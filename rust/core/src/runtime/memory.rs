@@ -62,6 +62,22 @@ pub fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
     Ok(())
 }
 
+/// Copies `parts` into one allocation, which can have huge pages where each alone could not. Also
+/// gives the start and end of each, which begins on a cache line.
+pub fn joined<'a>(
+    parts: impl Iterator<Item = &'a [u8]> + Clone,
+) -> Result<(Vec<u8>, Vec<[usize; 2]>)> {
+    let (mut bytes, mut places) = (Vec::new(), Vec::new());
+    reserve(&mut bytes, parts.clone().map(|part| part.len() + CACHE_LINE).sum())?;
+    for part in parts {
+        let start = bytes.len() + first_on_a_line(&bytes[bytes.len()..]);
+        bytes.resize(start, 0);
+        bytes.extend_from_slice(part);
+        places.push([start, bytes.len()]);
+    }
+    Ok((bytes, places))
+}
+
 fn refused<T>(len: usize) -> Error {
     Error::Memory(format!("cannot allocate {} bytes", len as u128 * size_of::<T>() as u128))
 }
