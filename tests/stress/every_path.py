@@ -1,4 +1,4 @@
-"""A short tour of the unsafe code for valgrind, which is too slow for tests that import torch."""
+"""A short tour of the unsafe code for valgrind, under which most tests are too slow."""
 
 import gc
 import itertools
@@ -28,6 +28,11 @@ with tempfile.TemporaryDirectory() as folder:
     assert fs.ExampleSet.read(folder) == data
     for model in (fs.ContinuousTokenizer(207, 9), fs.Router(), fs.Scorer()):
         model.train(data, fs.TrainingConfig(num_epochs=1, batch_size=300), validation=data)
+wide = fs.ExampleSet.from_arrays(random.random((11, 1541), np.float32))
+assert all((batch.embedding == wide.embedding[batch.index]).all() for batch in wide.batches())
+tokenizer = fs.ContinuousTokenizer(1541, 64)
+assert np.isfinite(tokenizer.decode(tokenizer.encode(wide))).all()
+fs.ContinuousTokenizer(207, 64).train(data, fs.TrainingConfig(num_epochs=1))
 kept = [batch.embedding for batch in data.batches(shuffle=False, batch_size=9)] + [data.embedding]
 del data
 gc.collect()

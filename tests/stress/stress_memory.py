@@ -88,7 +88,8 @@ def test_valgrind_finds_no_fault_in_our_code(tmp_path):
     ]
     environment = {**os.environ, "PYTHONMALLOC": "malloc", "OPENBLAS_NUM_THREADS": "1"}
     chosen = ["-k", "not damage and not trusted and not exactly and not shape3"]
-    for arguments in (["-m", "pytest", "-q", *chosen, *tests], ["stress/every_path.py"]):
+    scripts = [["stress/every_path.py"], ["stress/torch_paths.py"]]
+    for arguments in (["-m", "pytest", "-q", *chosen, *tests], *scripts):
         subprocess.run(
             [*valgrind, sys.executable, *arguments], cwd=ROOT / "tests", env=environment, check=True
         )
