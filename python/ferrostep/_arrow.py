@@ -15,9 +15,8 @@ pa: Any = require("pyarrow", "arrow")
 FIELDS = tuple(_core.TrainingExample([0.0], 0.0).to_dict())
 _VECTOR_FIELDS = ("embedding", "activations", "attention")
 _FLOAT32 = pa.float32()
-_VECTORS, _STRINGS = pa.large_list(_FLOAT32), pa.large_string()
+_STRINGS = pa.large_string()
 _NAME_TYPES = (_STRINGS, pa.string(), pa.string_view(), pa.null())
-_STRING_LISTS = pa.large_list(_STRINGS)
 ColumnNames = Mapping[str, str | None]
 
 
@@ -61,22 +60,40 @@ def choose_columns(names: list[Any], columns: ColumnNames | None) -> dict[str, s
     return chosen
 
 
+def _is_present(array: Any) -> Any:
+    if not array.null_count:
+        return np.ones(len(array), bool)
+    bits = np.unpackbits(
+        np.frombuffer(array.buffers()[0], np.uint8, offset=array.offset // 8),
+        count=array.offset % 8 + len(array),
+        bitorder="little",
+    )
+    return bits[array.offset % 8 :].view(bool)
+
+
+def _numbers(array: Any, missing: float) -> Any:
+    """Over the same memory, unless there are nulls.
+
+    pyarrow's own conversions import pandas, which takes long and can swallow a Ctrl-C.
+    """
+    kind, size = str(array.type), array.type.byte_width
+    dtype = np.dtype(kind if "int" in kind else f"f{size}")
+    if not len(array):
+        return np.empty(0, dtype)
+    values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * size)
+    if array.null_count:
+        return np.where(_is_present(array), values, missing)
+    return values if values.flags.aligned else values.copy()
+
+
 def _floats(field: str, array: Any) -> Floats:
     """A null becomes NaN."""
-    if array.type == _FLOAT32 and not array.null_count:
-        values: Floats = array.to_numpy()
-        return values if values.flags.aligned else values.copy()
-    if (
-        pa.types.is_decimal(array.type)
-        or pa.types.is_null(array.type)
-        or pa.types.is_boolean(array.type)
-    ):
-        array = array.cast(pa.float64())
     if not (pa.types.is_floating(array.type) or pa.types.is_integer(array.type)):
-        raise TypeError(f"{field} must hold numbers, not {array.type}")
-    return np.require(
-        as_float32(field, array.to_numpy(zero_copy_only=False)), requirements=["C", "A"]
-    )
+        tests = (pa.types.is_decimal, pa.types.is_null, pa.types.is_boolean)
+        if not any(test(array.type) for test in tests):
+            raise TypeError(f"{field} must hold numbers, not {array.type}")
+        array = array.cast(pa.float64())
+    return as_float32(field, _numbers(array, np.nan))
 
 
 def _lists(field: str, array: Any) -> tuple[Any, Any]:
@@ -84,7 +101,7 @@ def _lists(field: str, array: Any) -> tuple[Any, Any]:
     if not hasattr(array, "value_lengths") or pa.types.is_map(array.type):
         raise TypeError(f"{field} must hold lists, not {array.type}")
     offsets = np.zeros(len(array) + 1, np.int64)
-    np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+    np.cumsum(_numbers(array.value_lengths(), 0), out=offsets[1:])
     return array.flatten(), offsets
 
 
@@ -98,7 +115,7 @@ def _vectors(field: str, chunk: Any) -> Any:
             rows, width
         )
     values, offsets = _lists(field, chunk)
-    return _floats(field, values), offsets, chunk.is_valid().to_numpy(zero_copy_only=False)
+    return _floats(field, values), offsets, _is_present(chunk)
 
 
 def _strings(field: str, array: Any) -> tuple[list[str], Any]:
@@ -108,8 +125,7 @@ def _strings(field: str, array: Any) -> tuple[list[str], Any]:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary.cast(_STRINGS).take(array.indices)
     encoded = (array if array.type == _STRINGS else array.cast(_STRINGS)).dictionary_encode()
-    codes = encoded.indices.fill_null(-1) if array.null_count else encoded.indices
-    return encoded.dictionary.to_pylist(), codes.to_numpy()
+    return encoded.dictionary.to_pylist(), _numbers(encoded.indices, -1)
 
 
 def _stacked(field: str, series: Any) -> Floats | None:
@@ -146,7 +162,7 @@ def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
         elif array.null_count == rows:
             continue
         elif field == "reward":
-            is_missing = array.null_count > 0 and array.is_null().to_numpy(zero_copy_only=False)
+            is_missing = array.null_count > 0 and ~_is_present(array)
             flat[field] = _columns.mark_missing(_floats(field, array), is_missing)
         elif field == "route":
             flat[field] = _strings(field, array)
@@ -161,10 +177,16 @@ def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
     return {"context": None, "tags": None, **flat}
 
 
+def _list_array(values: Any, offsets: Any, validity: Any = None) -> Any:
+    buffers = [validity, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(
+        pa.large_list(values.type), len(offsets) - 1, buffers, children=[values]
+    )
+
+
 def _empty_lists(kind: Any, rows: int, are_null: bool) -> Any:
-    zeros = pa.py_buffer(bytes(8 * (rows + 1)))
-    buffers = [zeros if are_null else None, zeros]
-    return pa.Array.from_buffers(kind, rows, buffers, children=[pa.nulls(0, kind.value_type)])
+    zeros = np.zeros(rows + 1, np.int64)
+    return _list_array(pa.nulls(0, kind), zeros, pa.py_buffer(zeros) if are_null else None)
 
 
 def _validity(is_null: Any) -> Any:
@@ -180,9 +202,9 @@ def _vector_array(chunk: Any) -> Any:
     if isinstance(chunk, np.ndarray) and chunk.shape[1]:
         return pa.FixedSizeListArray.from_arrays(_float_array(chunk), chunk.shape[1])
     if isinstance(chunk, np.ndarray):
-        return _empty_lists(_VECTORS, len(chunk), are_null=False)
+        return _empty_lists(_FLOAT32, len(chunk), are_null=False)
     values, offsets, present = chunk
-    return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~present))
+    return _list_array(_float_array(values), offsets, _validity(~present))
 
 
 def _string_array(names: list[str], codes: Any) -> Any:
@@ -192,8 +214,8 @@ def _string_array(names: list[str], codes: Any) -> Any:
 
 def to_table(flat: dict[str, Any]) -> Any:
     rows = len(flat["quality"])
-    absent = _empty_lists(_VECTORS, rows, are_null=True)
-    unlabelled = _empty_lists(_STRING_LISTS, rows, are_null=False)
+    absent = _empty_lists(_FLOAT32, rows, are_null=True)
+    unlabelled = _empty_lists(_STRINGS, rows, are_null=False)
     arrays = {"route": _string_array(*flat["route"])}
     for field in _VECTOR_FIELDS:
         (chunk,) = flat[field]
@@ -205,7 +227,7 @@ def to_table(flat: dict[str, Any]) -> Any:
         arrays[field] = unlabelled
         if flat[field]:
             names, codes, offsets = flat[field]
-            arrays[field] = pa.LargeListArray.from_arrays(offsets, _string_array(names, codes))
+            arrays[field] = _list_array(_string_array(names, codes), offsets)
     return pa.Table.from_batches(
         [pa.RecordBatch.from_arrays([arrays[field] for field in FIELDS], FIELDS)]
     )

@@ -138,3 +138,25 @@ def test_a_frame_of_arrays(dtype):
     frame["embedding"] = [x[0], x[1, :2], np.tile(x[2], 2)[:4], *x[3:]]
     with pytest.raises(ValueError, match="row 1: embedding has 2 values"):
         fs.ExampleSet.from_arrow(frame)
+
+
+def test_files_do_not_import_pandas(tmp_path):
+    code = """
+        import sys, ferrostep as fs, support
+        data = fs.ExampleSet(support.varied_examples())
+        for name in "a.parquet", "a.arrow":
+            data.write(f"{sys.argv[1]}/{name}")
+            assert fs.ExampleSet.read(f"{sys.argv[1]}/{name}") == data
+        print("pandas" in sys.modules)
+    """
+    assert python(code, tmp_path) == "False"
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint16", "int64", "float16", "float64"])
+@pytest.mark.parametrize("start", [0, 3, 8, 13])
+def test_nulls_keep_their_rows_in_a_slice(kind, start):
+    missing = np.arange(30) % 3 == 1
+    reward = pa.array(np.arange(30).astype(kind), mask=missing)
+    table = pa.table({"embedding": [[0.0]] * 30, "quality": [1] * 30, "reward": reward})
+    data = fs.ExampleSet.from_arrow(table.slice(start, 15))
+    assert [example.reward for example in data] == reward.to_pylist()[start : start + 15]

@@ -8,7 +8,7 @@ use ferrostep_core::adamw::{
 };
 use ferrostep_core::runtime::memory;
 use ferrostep_core::storage::{self, Archive, Format, Tensor};
-use numpy::{PyArray1, PyReadonlyArray1};
+use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -207,14 +207,17 @@ impl Optimizer {
         py: Python,
         version: &Bound<PyAny>,
         content: String,
-        entries: Vec<Entry<PyReadonlyArray1<u8>>>,
+        entries: Vec<Entry<Bytes>>,
     ) -> PyResult<()> {
         Format::Optimizer.check_version(read("version", version)?).or_raise()?;
         let mut archive =
             Archive { format: Format::Optimizer, content, tensors: Default::default() };
         for (name, dtype, shape, bytes) in &entries {
-            let tensor = Tensor::from_parts(dtype, shape, bytes.as_slice()?)
-                .map_err(|error| error.within(name));
+            // SAFETY: `entries` keeps the array alive, and we only read it. Tracked borrows of many
+            // views of one array would take quadratic time.
+            let bytes = unsafe { bytes.as_slice() }?;
+            let tensor =
+                Tensor::from_parts(dtype, shape, bytes).map_err(|error| error.within(name));
             archive.tensors.insert(name.clone(), tensor.or_raise()?);
         }
         lock(py, &self.inner)?.restore(&archive).or_raise()
