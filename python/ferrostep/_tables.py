@@ -1,5 +1,6 @@
 """Reads and writes Parquet and Arrow files."""
 
+import io
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # In parts, so that Ctrl-C is heard and pyarrow's buffers stay small.
 _VALUES_AT_ONCE = 2**21
 _ROWS_AT_ONCE = 8192
+_BYTES_AT_ONCE = 2**23
 
 
 def _read_parquet(source: Any, columns: ColumnNames | None) -> Any:
@@ -70,6 +72,23 @@ def read(
     return examples, count, [f"{path}: {reason}" for reason in reasons]
 
 
+class _Sink(io.BufferedWriter):
+    """Writes in pieces, between which Ctrl-C is heard and the disk is set to work."""
+
+    def __init__(self, replacement: _core.Replacement) -> None:
+        super().__init__(io.FileIO(replacement.path, "w"))
+        self._replacement, self._unsent = replacement, 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        for start in range(0, len(view), _BYTES_AT_ONCE):
+            self._unsent += super().write(view[start : start + _BYTES_AT_ONCE])
+            if self._unsent >= _BYTES_AT_ONCE:
+                self._replacement.start_writeback()
+                self._unsent = 0
+        return len(view)
+
+
 def _parquet_writer(file: Any, schema: Any) -> Any:
     # Embeddings neither repeat nor compress, and trying takes most of the time.
     texts = ["route", "context.list.element", "tags.list.element"]
@@ -88,13 +107,11 @@ def write(examples: _core.Examples, path: StrPath, is_parquet: bool) -> None:
     # A borrowed array may have changed, and the file must be one that opens.
     _core.Examples.from_columns(flat, "raise")
     table = to_table(flat)
-    with replacing(path) as temporary, pa.OSFile(str(temporary.path.absolute()), "wb") as file:
-        if not is_parquet:
+    with replacing(path) as temporary, _Sink(temporary) as file:
+        if is_parquet:
+            rows, writer = max(_VALUES_AT_ONCE // (examples.width() + 8), 1), _parquet_writer
+        else:
             # One batch, so that the mapped embeddings are one matrix.
-            with pa.ipc.new_file(file, table.schema) as writer:
-                writer.write_table(table)
-            return
-        with _parquet_writer(file, table.schema) as writer:
-            for part in table.to_batches(max(_VALUES_AT_ONCE // (examples.width() + 8), 1)):
-                writer.write_batch(part)
-                temporary.start_writeback()
+            rows, writer = None, pa.ipc.new_file
+        with writer(file, table.schema) as out:
+            out.write_table(table, rows)
