@@ -27,13 +27,16 @@ axes.set_yticks(range(len(rows)), cases, fontsize=8)
 axes.set_xscale("log")
 axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
 axes.set(
-    xlim=(0.6, 1.3 * max(ratios)), ylim=(len(rows), -1), xlabel="the fastest peer's time over ours"
+    xlim=(0.7 * min(ratios), 1.3 * max(ratios)),
+    ylim=(len(rows), -1),
+    xlabel="the fastest peer's time over ours",
 )
 axes.minorticks_off()
 axes.axvline(1, color="black", linewidth=0.8)
 axes.legend(
     handles=[Patch(color=f"C{number}", label=title) for number, title in enumerate(SECTIONS)],
-    loc="center right",
+    loc="right",
+    bbox_to_anchor=(1, 0.7),
 )
 with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
