@@ -144,7 +144,12 @@ def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
     is_frame = not isinstance(table, pa.Table)
     chosen = choose_columns(list(table.columns) if is_frame else table.schema.names, columns)
     rows = len(table)
-    flat: dict[str, Any] = {"activations": [rows], "attention": [rows]}
+    flat: dict[str, Any] = {
+        "activations": [rows],
+        "attention": [rows],
+        "context": None,
+        "tags": None,
+    }
     for field, name in chosen.items():
         column = table[name] if is_frame else table.column(name)
         if is_frame and field in _VECTOR_FIELDS and (matrix := _stacked(field, column)) is not None:
@@ -174,7 +179,7 @@ def to_columns(table: Any, columns: ColumnNames | None) -> dict[str, Any]:
             flat[field] = np.full(rows, value, np.float32)
     if "route" not in flat:
         flat["route"] = _columns.routes(None, rows)
-    return {"context": None, "tags": None, **flat}
+    return flat
 
 
 def _list_array(values: Any, offsets: Any, validity: Any = None) -> Any:

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from . import _core
 from ._arrow import ColumnNames, choose_columns, pa, to_columns, to_table
 from ._extras import require
@@ -44,10 +46,7 @@ def _read_parquet(source: Any, columns: ColumnNames | None) -> Any:
 
 def _read_arrow(source: Any) -> Any:
     is_stream = source.read_at(6, 0) != b"ARROW1"
-    reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source)
-    # Not `read_all`: it takes over the handling of Ctrl-C, and sometimes loses one.
-    parts = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-    table = pa.Table.from_batches(list(parts), reader.schema)
+    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
     if is_stream and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
         raise ValueError("the Arrow stream has no end marker; it may be truncated")
     # pyarrow trusts a file's offsets unless asked.
@@ -72,21 +71,20 @@ def read(
     return examples, count, [f"{path}: {reason}" for reason in reasons]
 
 
-class _Sink(io.BufferedWriter):
-    """Writes in pieces, between which Ctrl-C is heard and the disk is set to work."""
+class _Sink(io.RawIOBase):
+    """A replacement as a file for pyarrow. It writes in pieces, between which Ctrl-C is heard."""
 
     def __init__(self, replacement: _core.Replacement) -> None:
-        super().__init__(io.FileIO(replacement.path, "w"))
-        self._replacement, self._unsent = replacement, 0
+        self._replacement = replacement
+
+    def writable(self) -> bool:
+        return True
 
     def write(self, data: Any) -> int:
-        view = memoryview(data)
-        for start in range(0, len(view), _BYTES_AT_ONCE):
-            self._unsent += super().write(view[start : start + _BYTES_AT_ONCE])
-            if self._unsent >= _BYTES_AT_ONCE:
-                self._replacement.start_writeback()
-                self._unsent = 0
-        return len(view)
+        content = np.frombuffer(data, np.uint8)
+        for start in range(0, len(content), _BYTES_AT_ONCE):
+            self._replacement.append(content[start : start + _BYTES_AT_ONCE])
+        return len(content)
 
 
 def _parquet_writer(file: Any, schema: Any) -> Any:

@@ -15,7 +15,7 @@ use pyo3::sync::MutexExt;
 use pyo3::types::PyList;
 
 use crate::arguments::{Argument, choice, read};
-use crate::arrays;
+use crate::arrays::{self, Vector};
 use crate::errors::{OrRaise, detach_if};
 
 fn item<T: Argument>(fields: &Bound<PyAny>, key: &str) -> PyResult<T> {
@@ -90,7 +90,6 @@ pub fn lock<'a, T>(py: Python, mutex: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T
 
 /// A tensor's name, safetensors dtype, shape and bytes.
 type Entry<Data> = (String, String, Vec<usize>, Data);
-type Bytes<'py> = Bound<'py, PyArray1<u8>>;
 
 #[pyclass(frozen, module = "ferrostep._core")]
 pub struct Optimizer {
@@ -190,7 +189,7 @@ impl Optimizer {
     fn state<'py>(
         &self,
         py: Python<'py>,
-    ) -> PyResult<(u64, String, Bytes<'py>, Vec<Entry<[usize; 2]>>)> {
+    ) -> PyResult<(u64, String, Vector<'py, u8>, Vec<Entry<[usize; 2]>>)> {
         let optimizer = lock(py, &self.inner)?;
         let Archive { format, content, tensors } = optimizer.archive();
         let (bytes, places) =
@@ -207,7 +206,7 @@ impl Optimizer {
         py: Python,
         version: &Bound<PyAny>,
         content: String,
-        entries: Vec<Entry<Bytes>>,
+        entries: Vec<Entry<Vector<u8>>>,
     ) -> PyResult<()> {
         Format::Optimizer.check_version(read("version", version)?).or_raise()?;
         let mut archive =

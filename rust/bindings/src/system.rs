@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use ferrostep_core::runtime::{self, pool, simd};
-use ferrostep_core::storage;
+use ferrostep_core::{Error, storage};
+use numpy::PyReadonlyArray1;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::arguments::read;
@@ -36,6 +38,7 @@ pub fn simd_level() -> PyResult<&'static str> {
 pub struct Replacement {
     #[pyo3(get)]
     path: PathBuf,
+    target: PathBuf,
     inner: Option<storage::Replacement>,
 }
 
@@ -44,11 +47,14 @@ impl Replacement {
     #[new]
     fn new(target: PathBuf) -> PyResult<Self> {
         let inner = storage::Replacement::new(&target).or_raise()?;
-        Ok(Self { path: inner.temporary_path().into(), inner: Some(inner) })
+        Ok(Self { path: inner.temporary_path().into(), target, inner: Some(inner) })
     }
 
-    fn start_writeback(&self, py: Python) {
-        py.detach(|| self.inner.iter().for_each(storage::Replacement::start_writeback));
+    fn append(&mut self, py: Python, content: PyReadonlyArray1<u8>) -> PyResult<()> {
+        let inner =
+            self.inner.as_mut().ok_or_else(|| PyValueError::new_err("the file is closed"))?;
+        let content = content.as_slice()?;
+        py.detach(|| inner.append(content)).map_err(Error::io(&self.target)).or_raise()
     }
 
     fn close(&mut self, py: Python, commit: bool) -> PyResult<()> {

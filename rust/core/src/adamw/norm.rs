@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::kernel::Real;
-use super::stage::{BLOCK, Stage};
+use super::stage::{BLOCK, Stage, blocks};
 use super::{Dtype, View};
 use crate::runtime::simd;
 
@@ -41,11 +41,9 @@ unsafe fn sum_as<R: Real>(view: &View, range: Range<usize>) -> f64 {
         return sum_piece(unsafe { view.read::<R>(&range, &mut stages) });
     }
     let mut piece = smallvec::SmallVec::<[R; PIECE]>::new();
-    for start in range.clone().step_by(BLOCK) {
+    for block in blocks(range, BLOCK) {
         // SAFETY: the caller's promise, one block at a time.
-        piece.extend_from_slice(unsafe {
-            view.read(&(start..range.end.min(start + BLOCK)), &mut stages)
-        });
+        piece.extend_from_slice(unsafe { view.read(&block, &mut stages) });
     }
     sum_piece(&piece)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::kernel::Coefficients;
 use super::norm::{self, PIECE};
 use super::overlap::Span;
-use super::stage::BLOCK;
+use super::stage::{BLOCK, blocks};
 use super::{Slot, View};
 use crate::error::{ensure, invalid};
 use crate::runtime::parallel;
@@ -85,11 +85,9 @@ impl Tasks {
         parallel::for_each_mut(&mut sums, |task, sum| {
             let mut total = 0.0;
             for (index, range) in self.pieces(task) {
-                for start in range.clone().step_by(PIECE) {
+                for piece in blocks(range, PIECE) {
                     // SAFETY: the caller's promise.
-                    total += unsafe {
-                        norm::sum_of_squares(view(index), start..range.end.min(start + PIECE))
-                    };
+                    total += unsafe { norm::sum_of_squares(view(index), piece) };
                 }
             }
             *sum = total;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::halves::Bf16;
 use super::kernel::{self, Coefficients, Input, Real};
-use super::stage::{BLOCK, Stage};
+use super::stage::{BLOCK, Stage, blocks};
 use super::{Dtype, Moments, Settings, View, compact, halves};
 use crate::error::choice;
 use crate::runtime::simd;
@@ -265,10 +265,4 @@ impl Slot {
             }
         }
     }
-}
-
-/// Cuts `all` into runs of `size` elements.
-#[inline(always)]
-fn blocks(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    all.clone().step_by(size).map(move |start| start..all.end.min(start + size))
 }

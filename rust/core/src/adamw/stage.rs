@@ -1,10 +1,17 @@
 //! Scratch space on the stack, for values on their way to or from the kernel.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::slice;
 
 /// How many elements are converted or gathered at once; also the block of 8-bit moments.
 pub(super) const BLOCK: usize = 256;
+
+/// Cuts `all` into runs of `size` elements.
+#[inline(always)]
+pub(super) fn blocks(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(size).map(move |start| start..all.end.min(start + size))
+}
 
 /// Room for one block of any element type.
 #[repr(align(64))]

@@ -90,7 +90,9 @@ impl ExampleSet {
 
     /// The set's rows of its own tags or context, and their offsets. None if all are empty.
     pub fn flat_lists<'a>(&self, labels: &'a Labels) -> Option<(FlatLabels<'a>, Vec<i64>)> {
-        labels.names.get(0)?;
+        if labels.names.iter().len() == 0 {
+            return None;
+        }
         let lists = || (0..self.len()).map(|row| labels.codes(self.stored(row)));
         let flat = FlatLabels::new(&labels.names, lists().flatten().copied());
         (!flat.codes.is_empty()).then(|| (flat, offsets(lists().map(<[u32]>::len))))

@@ -60,7 +60,7 @@ impl Replacement {
     }
 
     /// Lets the disk work while we do, so that the final sync has little left to wait for.
-    pub fn start_writeback(&self) {
+    fn start_writeback(&self) {
         #[cfg(target_os = "linux")]
         // SAFETY: the descriptor is open, and the call touches no memory.
         unsafe {
