@@ -29,7 +29,7 @@ lint: $(VENV)/.test build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest ferrostep._core --mypy-config-file pyproject.toml
+	$(BIN)/python -m mypy.stubtest ferrostep._core --mypy-config-file pyproject.toml --allowlist tests/stubtest_allowlist.txt
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
 

@@ -4,6 +4,7 @@
 `ferrostep.jobs` SageMaker-style training jobs. Importing `ferrostep` loads none of them.
 """
 
+from . import _pickles  # noqa: F401
 from ._core import (
     Batch,
     BatchConfig,
@@ -16,11 +17,18 @@ from ._core import (
 )
 from .batches import Batches
 from .examples import ExampleSet, Skipped
-from .metrics import ReconstructionMetrics, RouterMetrics, ScorerMetrics
-from .models import ContinuousTokenizer, Router, Scorer, load
-from .optimizer import AdamW
-from .schedule import Schedule
-from .training import Epoch, History
+from .models import (
+    ContinuousTokenizer,
+    Epoch,
+    History,
+    ReconstructionMetrics,
+    Router,
+    RouterMetrics,
+    Scorer,
+    ScorerMetrics,
+    load,
+)
+from .optimizer import AdamW, Schedule
 
 __all__ = [
     "AdamW",

@@ -8,13 +8,13 @@ from typing import Any
 
 from . import _core
 from ._core import BatchConfig, TrainingConfig
-from ._distributed import Transport, launched_group
 from ._files import StrPath, check_output
-from ._formats import find_files
 from .examples import ExampleSet
+from .examples.formats import find_files
 from .models import ContinuousTokenizer, Router, Scorer
-from .schedule import Schedule
-from .training import Epoch, exit_on_sigterm, plot_figure
+from .models.distributed import Transport, launched_group
+from .models.training import Epoch, exit_on_sigterm, plot_figure
+from .optimizer import Schedule
 
 MODELS = ("tokenizer", "router", "scorer")
 _CONFIG = TrainingConfig()

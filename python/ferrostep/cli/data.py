@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .._files import StrPath, check_output
-from .._formats import find_files, format_to_write
 from ..examples import ExampleSet
+from ..examples.formats import find_files, format_to_write
 from ..models import load
 from .output import add_json_flag, show
 

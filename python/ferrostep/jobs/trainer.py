@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._extras import require
 from .._json import result_to_json
-from ..training import Epoch
+from ..models.training import Epoch
 from .container import (
     BASE_VARIABLE,
     CHECKPOINTS,

@@ -1,11 +1,11 @@
 //! Strict conversions whose errors name the field.
 
-use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyList, PyString, PyTuple};
 
 use crate::arrays;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, wrong_type};
 
 pub trait Argument: Sized {
     fn read(field: &str, value: &Bound<PyAny>) -> PyResult<Self>;
@@ -21,12 +21,6 @@ pub fn choice<T: std::str::FromStr<Err = ferrostep_core::Error>>(
     value: &Bound<PyAny>,
 ) -> PyResult<T> {
     read::<String>(field, value)?.parse().or_raise()
-}
-
-pub fn wrong_type(field: &str, expected: &str, value: &Bound<PyAny>) -> PyErr {
-    let found =
-        value.get_type().name().map_or_else(|_| "another type".into(), |name| name.to_string());
-    PyTypeError::new_err(format!("{field} must be {expected}, not {found}"))
 }
 
 fn number<'py, T: FromPyObjectOwned<'py>>(

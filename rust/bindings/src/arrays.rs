@@ -11,7 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::arguments::wrong_type;
+use crate::errors::wrong_type;
 
 pub type Vector<'py, T> = Bound<'py, numpy::PyArray1<T>>;
 

@@ -35,6 +35,12 @@ pub fn from_python(error: PyErr) -> Error {
     Error::Caller(Box::new(error))
 }
 
+pub fn wrong_type(field: &str, expected: &str, value: &Bound<PyAny>) -> PyErr {
+    let found =
+        value.get_type().name().map_or_else(|_| "another type".into(), |name| name.to_string());
+    PyTypeError::new_err(format!("{field} must be {expected}, not {found}"))
+}
+
 pub trait OrRaise<T> {
     fn or_raise(self) -> PyResult<T>;
 }

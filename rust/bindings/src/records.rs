@@ -7,8 +7,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple, PyType};
 
-use crate::arguments::{read, wrong_type};
-use crate::errors::OrRaise;
+use crate::arguments::read;
+use crate::errors::{OrRaise, wrong_type};
 
 /// A message about an unknown key that names the nearest field.
 #[pyfunction]

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from . import _core
-from ._arrays import Floats
-from ._extras import require
+from .. import _core
+from .._arrays import Floats
+from .._extras import require
 
 
 class Transport:

@@ -5,15 +5,15 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from . import _core
-from ._arrays import Floats, read_only
-from ._config import resolve
-from ._core import BatchConfig, TrainingConfig, TrainingExample
-from ._distributed import Transport
-from ._files import StrPath
-from .examples import ExampleSet
+from .. import _core
+from .._arrays import Floats, read_only
+from .._config import resolve
+from .._core import BatchConfig, TrainingConfig, TrainingExample
+from .._files import StrPath
+from ..examples import ExampleSet
+from ..optimizer.schedule import Schedule, schedule_fields
+from .distributed import Transport
 from .metrics import ReconstructionMetrics, RouterMetrics, ScorerMetrics
-from .schedule import Schedule, schedule_fields
 from .training import Epoch, History, exit_on_sigterm, progress_bar, tensorboard_log
 
 

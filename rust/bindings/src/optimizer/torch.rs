@@ -12,11 +12,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyType};
 
-use crate::arguments::{read, wrong_type};
+use super::dlpack::Exchange;
+use super::numpy_class::{lock, moments};
+use crate::arguments::read;
 use crate::arrays::Vector;
-use crate::dlpack::Exchange;
-use crate::errors::{OrRaise, detach_if, from_python};
-use crate::optimizer::{lock, moments};
+use crate::errors::{OrRaise, detach_if, from_python, wrong_type};
 
 /// The name, dtype and (where it is not the parameter's) shape of each array of a parameter's state.
 #[pyfunction]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
+from .. import _core
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._extras import require
-from ._files import StrPath, replacing
+from .._extras import require
+from .._files import StrPath, replacing
 
 
 @dataclass(frozen=True)

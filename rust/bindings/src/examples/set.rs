@@ -9,10 +9,11 @@ use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 
-use crate::arguments::{choice, read, wrong_type};
-use crate::errors::{OrRaise, detach_if, interruptibly};
+use super::columns;
+use crate::arguments::{choice, read};
+use crate::arrays;
+use crate::errors::{OrRaise, detach_if, interruptibly, wrong_type};
 use crate::records::TrainingExample;
-use crate::{arrays, columns};
 
 #[pyclass(frozen, module = "ferrostep._core")]
 pub struct Examples {

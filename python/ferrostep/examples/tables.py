@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._arrow import ColumnNames, choose_columns, pa, to_columns, to_table
-from ._extras import require
-from ._files import StrPath, replacing
+from .. import _core
+from .._extras import require
+from .._files import StrPath, replacing
+from .arrow import ColumnNames, choose_columns, pa, to_columns, to_table
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # In parts, so that Ctrl-C is heard and pyarrow's buffers stay small.

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from . import _core
-from ._files import StrPath
+from .. import _core
+from .._files import StrPath
 
 _FORMATS = {
     ".jsonl": "lines",
@@ -68,10 +68,10 @@ def read(files: list[Path], columns: Mapping[str, str | None] | None, on_error: 
     ):
         paths = list(run)
         if is_table:
-            from . import _tables
+            from . import tables
 
             parts += [
-                (path, _tables.read(path, _format(path) == "parquet", columns, on_error))
+                (path, tables.read(path, _format(path) == "parquet", columns, on_error))
                 for path in paths
             ]
         elif columns:
@@ -102,6 +102,6 @@ def write(examples: _core.Examples, path: StrPath) -> None:
     if kind in ("lines", "array"):
         examples.write_json(path, kind == "array", os.fspath(path).lower().endswith(".gz"))
         return
-    from . import _tables
+    from . import tables
 
-    _tables.write(examples, path, kind == "parquet")
+    tables.write(examples, path, kind == "parquet")

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._config import resolve
-from ._core import TrainingConfig
-from ._files import StrPath
-from ._tree import Forest, Tree
+from .. import _core
+from .._config import resolve
+from .._core import TrainingConfig
+from .._files import StrPath
 from .schedule import Schedule, schedule_fields
+from .tree import Forest, Tree
 
 _NUMBERS = ("learning_rate", "weight_decay", "beta1", "beta2", "eps")
 _OVERRIDES = (*_NUMBERS, "maximize")

@@ -9,11 +9,11 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
 
+use super::training;
 use crate::arguments::{choice, read};
 use crate::arrays::{self, Float32};
 use crate::errors::{OrRaise, detach_if, interruptibly};
 use crate::examples::Examples;
-use crate::training;
 
 /// One vector or a matrix of them. Results for a vector have no row dimension either.
 struct Input<'py>(Float32<'py>);

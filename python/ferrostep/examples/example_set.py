@@ -9,12 +9,14 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from . import _columns, _core, _formats
-from ._arrays import Floats, read_only
-from ._config import resolve
-from ._core import BatchConfig, TrainingExample
-from ._files import StrPath
-from .batches import Batches
+from .. import _core
+from .._arrays import Floats, read_only
+from .._config import resolve
+from .._core import BatchConfig, TrainingExample
+from .._files import StrPath
+from ..batches import Batches
+from . import columns as _columns
+from . import formats
 
 _PICKLE_VERSION = 1
 _INTEGERS = (int, np.integer)
@@ -86,7 +88,7 @@ class ExampleSet:
         An Arrow file is mapped, not loaded, so it may be larger than memory. `columns` is as for
         `from_arrow`. With `on_error="skip"`, bad rows are left out and listed in `skipped`.
         """
-        return cls._wrap(*_formats.read(_formats.find_files(paths), columns, on_error))
+        return cls._wrap(*formats.read(formats.find_files(paths), columns, on_error))
 
     @classmethod
     def from_arrays(
@@ -133,9 +135,9 @@ class ExampleSet:
         `columns` maps fields to the table's names, as in `{"embedding": "vector"}`. None leaves a
         field at its default, which for quality is 1.
         """
-        from . import _arrow
+        from . import arrow
 
-        flat = _arrow.to_columns(_arrow.as_table(table), columns)
+        flat = arrow.to_columns(arrow.as_table(table), columns)
         return cls._wrap(*_core.Examples.from_columns(flat, on_error))
 
     @classmethod
@@ -148,13 +150,13 @@ class ExampleSet:
 
     def to_arrow(self) -> Any:
         """A `pyarrow.Table` with all nine fields, and nulls where a row lacks one."""
-        from . import _arrow
+        from . import arrow
 
-        return _arrow.to_table(self._examples.to_columns())
+        return arrow.to_table(self._examples.to_columns())
 
     def write(self, path: StrPath) -> None:
         """Replace `path`, atomically, in the format that its name gives; see `read`."""
-        _formats.write(self._examples, path)
+        formats.write(self._examples, path)
 
     @property
     def skipped(self) -> Skipped:

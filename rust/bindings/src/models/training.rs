@@ -10,10 +10,10 @@ use pyo3::exceptions::{PyRuntimeError, PyStopIteration};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
+use super::model::Model;
 use crate::arguments::{choice, read};
 use crate::errors::{OrRaise, Throttle, from_python};
 use crate::examples::Examples;
-use crate::models::Model;
 use crate::records::{BatchConfig, TrainingConfig};
 
 #[derive(FromPyObject)]

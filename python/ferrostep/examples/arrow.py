@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _columns, _core
-from ._arrays import Floats, as_float32
-from ._extras import require
+from .. import _core
+from .._arrays import Floats, as_float32
+from .._extras import require
+from . import columns as _columns
 
 pa: Any = require("pyarrow", "arrow")
 

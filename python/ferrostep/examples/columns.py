@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Floats, as_float32
+from .._arrays import Floats, as_float32
 
 
 def matrix(field: str, value: object) -> Floats:

@@ -1,0 +1,12 @@
+//! The three models and their training.
+
+mod model;
+mod training;
+
+use pyo3::prelude::*;
+
+pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<model::Model>()?;
+    module.add_function(wrap_pyfunction!(model::rows_to_json, module)?)?;
+    Ok(())
+}
