@@ -154,3 +154,10 @@ def test_concat_takes_views_of_several_sets_in_any_order():
     parts = [a[3:5], b, a[:0], b[::4], a, a[[7, 7]]]
     assert list(fs.ExampleSet.concat(parts)) == [example for part in parts for example in part]
     assert list(fs.ExampleSet.concat([a, b, a])) == examples + examples[:12]
+
+
+def test_outcomes_give_one_example_for_each_route_tried():
+    x = normal(3, 4)
+    data = fs.ExampleSet.from_outcomes(x, {"weak": [0, np.nan, 1], "strong": [1, 0.5, np.nan]})
+    assert data.route == ["weak", "strong", "strong", "weak"]
+    assert data.reward.tolist() == [0, 1, 0.5, 1] and (data.embedding == x[[0, 0, 1, 2]]).all()

@@ -127,6 +127,25 @@ class ExampleSet:
         return cls._wrap(*_core.Examples.from_columns(flat, "raise"))
 
     @classmethod
+    def from_outcomes(cls, embedding: Any, outcomes: Mapping[Any, Any]) -> Self:
+        """One example for each input and each route that was tried on it, input by input.
+
+        `outcomes` maps each route to one reward for each row of `embedding`, with NaN where the
+        route was not tried. The embeddings are stored once, however many routes there are.
+        """
+        matrix = _columns.matrix("embedding", embedding)
+        parts, tried = [], []
+        for route, values in outcomes.items():
+            rewards = _columns.scalars(f"outcomes[{route!r}]", values, len(matrix))
+            tried.append(~np.isnan(rewards))
+            reward = np.where(tried[-1], rewards, 0)
+            parts.append(cls.from_arrays(matrix, route=str(route), reward=reward))
+        rows, routes = np.nonzero(np.transpose(tried).reshape(len(matrix), -1))
+        if not len(rows):
+            raise ValueError("there are no examples: no route has an outcome")
+        return cls.concat(parts)[routes * len(matrix) + rows]
+
+    @classmethod
     def from_arrow(
         cls, table: Any, *, columns: Mapping[str, str | None] | None = None, on_error: str = "raise"
     ) -> Self:
