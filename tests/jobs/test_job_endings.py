@@ -7,7 +7,7 @@ import pytest
 from job_support import archived, eventually, host_pids, is_gone, statuses
 
 from ferrostep.jobs import describe_local, run_local, stop_local
-from ferrostep.jobs.local import MAX_INTERRUPTIONS
+from ferrostep.jobs.local.runner import MAX_INTERRUPTIONS
 
 # The parent dies of SIGTERM at once, as a wrapper script would; its child saves slowly.
 SAVING_CHILD = """

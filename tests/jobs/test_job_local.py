@@ -12,7 +12,7 @@ from botocore.validate import validate_parameters
 from job_support import SAMPLES, archived, channel, statuses
 
 from ferrostep.jobs import describe_local, fetch_model, list_local, run_local
-from ferrostep.jobs.schema import operation
+from ferrostep.jobs.request.schema import operation
 
 LIST_INPUT = """
     folder = Path(env["SM_CHANNEL_TRAIN"])

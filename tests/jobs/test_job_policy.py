@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from job_support import archived, channel
 
-from ferrostep.jobs import RequestError, list_local, policy, run_local
+from ferrostep.jobs import RequestError, list_local, run_local
 from ferrostep.jobs.image import uses_trainer
-from ferrostep.jobs.processes import isolation_fault
+from ferrostep.jobs.local import policy
+from ferrostep.jobs.local.processes import isolation_fault
 
 FILE_SYSTEM = {
     "FileSystemId": "fs-0123456789",

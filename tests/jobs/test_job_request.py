@@ -9,11 +9,13 @@ import pytest
 from botocore import xform_name
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from job_support import channel
+from job_support import SAMPLES, channel
 
 from ferrostep.jobs import CreateTrainingJobRequest as Request
 from ferrostep.jobs import RequestError
-from ferrostep.jobs.schema import MAX_FAULTS, operation
+from ferrostep.jobs.request.schema import MAX_FAULTS, operation
+
+from support import python
 
 SECRET = "hunter2-secret"
 
@@ -208,3 +210,16 @@ def test_importing_needs_neither_unix_nor_the_extra():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ferrostep[aws]" in result.stderr.splitlines()[-1]
+
+
+def test_version_1_pickles_open_in_a_process_that_has_imported_nothing():
+    code = """
+        import pickle, sys
+        stored = pickle.load(open(sys.argv[1], "rb"))
+        from ferrostep.jobs import CreateTrainingJobRequest
+        assert stored.pop("request") == CreateTrainingJobRequest.read(sys.argv[2])
+        print(*stored.values(), sep="|")
+    """
+    assert python(code, SAMPLES / "objects_v1.pickle", SAMPLES / "full_request.json") == (
+        "invalid request:\n  RoleArn: is required|job old ended as Stopped: MaxRuntimeExceeded"
+    )

@@ -10,7 +10,9 @@ from job_support import archived, channel, statuses
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
 
-from ferrostep.jobs import fetch_model, local, run_local, storage
+from ferrostep.jobs import fetch_model, run_local
+from ferrostep.jobs.local import runner
+from ferrostep.jobs.storage import locations
 
 COPY_INPUT = """
     import shutil
@@ -31,7 +33,7 @@ def keys_in(s3, bucket):
 def test_listing_goes_past_the_first_page(bucket):
     names = [f"{index:04}" for index in range(1005)]
     fill(bucket, (f"data/{name}" for name in names))
-    location = storage.locate(f"s3://{bucket}/data")
+    location = locations.locate(f"s3://{bucket}/data")
     assert list(location.matches()) == list(location.contents()) == names
 
 
@@ -112,8 +114,8 @@ def test_only_platform_faults_are_retried(
 
     fill(bucket, ["d/a"])
     s3.meta.events.register(f"before-call.s3.{operation}", fail)
-    monkeypatch.setattr(storage, "client_for", lambda _: s3)
-    monkeypatch.setattr(local, "_RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(locations, "client_for", lambda _: s3)
+    monkeypatch.setattr(runner, "_RETRY_PAUSE_SECONDS", 0)
     request = script_job(
         input_data_config=[channel("train", f"s3://{bucket}/d")],
         output_data_config={"S3OutputPath": f"s3://{bucket}"},

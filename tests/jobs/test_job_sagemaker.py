@@ -10,7 +10,8 @@ from botocore.stub import Stubber
 
 from ferrostep import jobs
 from ferrostep.cli import main
-from ferrostep.jobs import CreateTrainingJobRequest, sagemaker
+from ferrostep.jobs import CreateTrainingJobRequest
+from ferrostep.jobs.aws import sagemaker
 
 ARN = "arn:aws:sagemaker:us-east-1:123456789012:training-job/every-field"
 NAMED = {"TrainingJobName": "every-field"}

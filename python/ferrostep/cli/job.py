@@ -61,7 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _validate(args: argparse.Namespace) -> None:
     """Check a request and list all its faults."""
-    from ..jobs import RequestError, image, policy, sagemaker
+    from ..jobs import RequestError, image
+    from ..jobs.aws import sagemaker
+    from ..jobs.local import policy
 
     request = _read_request(args).to_boto3()
     result = {"TrainingJobName": request["TrainingJobName"], "Valid": True}
@@ -78,13 +80,14 @@ def _validate(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     """Run a job on this machine, wait, and print its description."""
-    from ..jobs import describe_local, local
+    from ..jobs import describe_local
+    from ..jobs.local import runner
 
     request = _read_request(args)
-    grace = local.GRACE_SECONDS if args.grace is None else args.grace
+    grace = runner.GRACE_SECONDS if args.grace is None else args.grace
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as Ctrl-C does.
     try:
-        description = local.run_local(request, grace_seconds=grace, waive=args.waive)
+        description = runner.run_local(request, grace_seconds=grace, waive=args.waive)
     except KeyboardInterrupt:
         _print(describe_local(request.training_job_name))
         return 130
@@ -160,7 +163,7 @@ def _description(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print(result: object, text: str | None = None) -> None:
-    from ..jobs.records import to_json
+    from ..jobs.local.records import to_json
 
     print(to_json(result) if text is None else text)
 

@@ -3,14 +3,16 @@
 Needs the ``aws`` extra, which is loaded on first use.
 """
 
-from .artifacts import fetch_model
+from . import _pickles  # noqa: F401
+from .aws import sagemaker  # noqa: F401
+from .aws.sagemaker import JobNotCompletedError, describe, list_jobs, stop, submit, wait
 from .builder import build_request
 from .hyperparameters import recipe_from_hyperparameters
-from .local import run_local
-from .records import describe_local, list_local, stop_local
-from .request import CreateTrainingJobRequest
-from .sagemaker import JobNotCompletedError, describe, list_jobs, stop, submit, wait
-from .schema import RequestError
+from .local.records import describe_local, list_local, stop_local
+from .local.runner import run_local
+from .request.members import CreateTrainingJobRequest
+from .request.schema import RequestError
+from .storage.artifacts import fetch_model
 
 __all__ = [
     "CreateTrainingJobRequest",

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from .._core import TrainingConfig
 from .hyperparameters import recipe_from_hyperparameters, to_hyperparameters
 from .image import REPOSITORY
-from .request import CreateTrainingJobRequest
-from .rules import DEFAULT_RUNTIME_SECONDS
+from .request.members import CreateTrainingJobRequest
+from .request.rules import DEFAULT_RUNTIME_SECONDS
 
 Place: TypeAlias = str | os.PathLike[str]
 

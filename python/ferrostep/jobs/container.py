@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .rules import Members
+from .request.rules import Members
 
 DEFAULT_BASE = "/opt/ml"
 BASE_VARIABLE = "SAGEMAKER_BASE_DIR"
 FAILURE_CHARACTERS = 1024
+LOOPBACK_ADDRESS = "127.0.0.1"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from .hyperparameters import recipe_from_hyperparameters
-from .rules import Members, channels_of, input_mode, is_sharded
-from .schema import RequestError
+from .request.rules import Members, channels_of, input_mode, is_sharded
+from .request.schema import RequestError
 
 REPOSITORY = "ferrostep"
 

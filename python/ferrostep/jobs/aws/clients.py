@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .._extras import require
+from ..._extras import require
 
 # Clients may be shared between threads, but the default session that makes them may not.
 _session_lock = threading.Lock()

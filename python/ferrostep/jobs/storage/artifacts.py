@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from .rules import UNFINISHED, Members
-from .storage import (
+from ..request.rules import UNFINISHED, Members
+from .locations import (
     LocalLocation,
     Location,
     download_targets,

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from .._extras import require
-from .rules import Members
+from ..._extras import require
+from ..request.rules import Members
 
 MAX_LINE_BYTES = 1 << 16
 _READ_BYTES = 1 << 18

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from .._files import replacing
-from .aws import aws_errors, client_for
+from ..._files import replacing
+from ..aws.clients import aws_errors, client_for
 
 FILE_SCHEME = "file://"
 S3_SCHEME = "s3://"

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .storage import Location, download_targets, files_below
+from ..storage.locations import Location, download_targets, files_below
 
 SYNC_INTERVAL_SECONDS = 1.0
 

@@ -8,9 +8,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .artifacts import artifact_location, merge_folders, publish
+from ..container import CHECKPOINTS, FAILURE_CHARACTERS, SYNCED_FOLDERS
+from ..request.members import CreateTrainingJobRequest, members_of
+from ..request.rules import Members, channels_of, input_mode, runtime_limit
+from ..storage.artifacts import artifact_location, merge_folders, publish
+from ..storage.locations import locate
 from .channels import stage_channel
-from .container import CHECKPOINTS, FAILURE_CHARACTERS, SYNCED_FOLDERS
 from .hosts import Host, prepare_hosts
 from .interrupts import deferred_interrupt
 from .logs import LogFollower, Metrics
@@ -18,9 +21,6 @@ from .mirror import Mirror, syncing
 from .policy import LocalPlan, plan_local
 from .processes import ProcessGroups, describe_exit
 from .records import JobRecord, claim
-from .request import CreateTrainingJobRequest, members_of
-from .rules import Members, channels_of, input_mode, runtime_limit
-from .storage import locate
 
 GRACE_SECONDS = 120.0
 MAX_INTERRUPTIONS = 10

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .aws import aws_errors, client_for
-from .container import DEFAULT_BASE, SYNCED_FOLDERS
-from .image import trainer_faults, uses_trainer
-from .request import REDACTED, CreateTrainingJobRequest, members_of, redacted
-from .rules import UNFINISHED, Members
-from .schema import RequestError
-from .storage import FILE_SCHEME, uris_in
+from ..container import DEFAULT_BASE, SYNCED_FOLDERS
+from ..image import trainer_faults, uses_trainer
+from ..request.members import REDACTED, CreateTrainingJobRequest, members_of, redacted
+from ..request.rules import UNFINISHED, Members
+from ..request.schema import RequestError
+from ..storage.locations import FILE_SCHEME, uris_in
+from .clients import aws_errors, client_for
 
 logger = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
-from .._files import replacing
-from .container import FAILURE_CHARACTERS
-from .request import redacted
-from .rules import UNFINISHED, Members, runtime_limit
-from .schema import operation
+from ..._files import replacing
+from ..container import FAILURE_CHARACTERS
+from ..request.members import redacted
+from ..request.rules import UNFINISHED, Members, runtime_limit
+from ..request.schema import operation
 
 RECORD_VERSION = 1
 _RECORD, _LOCK, _STOP = "job.json", "runner.lock", "stop"

@@ -11,13 +11,13 @@ import shutil
 import sys
 from collections.abc import Collection, Iterator
 
+from ..image import REPOSITORY, trainer_faults, uses_trainer
+from ..request.rules import Members, channels_of, input_mode
+from ..request.schema import RequestError
+from ..storage.locations import uris_in
 from .hosts import instance_count, variable_suffix
-from .image import REPOSITORY, trainer_faults, uses_trainer
 from .logs import compile_metric
 from .processes import ISOLATION_COMMAND, isolation_fault
-from .rules import Members, channels_of, input_mode
-from .schema import RequestError
-from .storage import uris_in
 
 MAX_LOCAL_HOSTS = 64
 

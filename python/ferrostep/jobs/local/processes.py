@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from .._extras import require
+from ..._extras import require
 
 ISOLATION_COMMAND = ("unshare", "--user", "--map-root-user", "--net", "--")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .rules import Members, is_sharded
-from .storage import (
+from ..request.rules import Members, is_sharded
+from ..storage.locations import (
     FILE_SCHEME,
     Location,
     S3Location,

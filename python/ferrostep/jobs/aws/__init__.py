@@ -1,0 +1,1 @@
+"""Talks to AWS: SageMaker, S3 and CloudWatch Logs."""

@@ -1,0 +1,1 @@
+"""Moves a job's files: locations, archives and the layout of its output."""
