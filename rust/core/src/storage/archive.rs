@@ -33,7 +33,7 @@ choice! {
 impl Format {
     /// The version that this release writes.
     pub fn version(self) -> u64 {
-        1
+        2
     }
 
     pub fn check_version(self, version: u64) -> Result<()> {
