@@ -1,5 +1,6 @@
 """Helpers that the job tests share."""
 
+import io
 import subprocess
 import sys
 import tarfile
@@ -26,6 +27,21 @@ def archived(description, kind="model"):
     model = Path(unquote(description["ModelArtifacts"]["S3ModelArtifacts"].removeprefix("file://")))
     with tarfile.open(model.with_name(f"{kind}.tar.gz")) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def member(name, content=b"", **attributes):
+    """An entry for `write_archive`."""
+    header = tarfile.TarInfo(name)
+    for key, value in {"size": len(content), **attributes}.items():
+        setattr(header, key, value)
+    return header, io.BytesIO(content)
+
+
+def write_archive(path, *members):
+    with tarfile.open(path, "w:gz") as archive:
+        for header, content in members:
+            archive.addfile(header, io.BytesIO(content.getvalue()))
+    return path
 
 
 def statuses(description):

@@ -24,6 +24,7 @@ def build_request(
     train: Place,
     output: Place,
     validation: Place | None = None,
+    start_from: Place | None = None,
     checkpoint: Place | None = None,
     image: str = REPOSITORY,
     role_arn: str = PLACEHOLDER_ROLE,
@@ -47,6 +48,8 @@ def build_request(
     channels = [_channel("train", train, sharded=sharded)]
     if validation is not None:
         channels.append(_channel("validation", validation, sharded=False))
+    if start_from is not None:
+        channels.append(_channel("model", start_from, sharded=False))
     return CreateTrainingJobRequest(
         training_job_name=name,
         role_arn=role_arn,

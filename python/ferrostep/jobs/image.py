@@ -31,8 +31,10 @@ def trainer_faults(request: Members) -> Iterator[str]:
         yield "InputDataConfig: the trainer needs a channel named train"
     elif sharded.get("validation") and not sharded["train"]:
         yield "InputDataConfig: validation can be ShardedByS3Key only if train is too"
+    if sharded.get("model"):
+        yield "InputDataConfig: every host needs the whole model, so it cannot be ShardedByS3Key"
     for path, channel in channels_of(request):
-        if channel["ChannelName"] not in ("train", "validation"):
-            yield f"{path}.ChannelName: the trainer reads only train and validation"
+        if channel["ChannelName"] not in ("train", "validation", "model"):
+            yield f"{path}.ChannelName: the trainer reads only train and validation, and model"
         if input_mode(request, channel) == "Pipe":
             yield f"{path}: the trainer reads files; use File or FastFile input mode, not Pipe"

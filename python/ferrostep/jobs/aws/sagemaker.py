@@ -13,9 +13,8 @@ from typing import Any
 from ..container import DEFAULT_BASE, SYNCED_FOLDERS
 from ..image import trainer_faults, uses_trainer
 from ..request.members import REDACTED, CreateTrainingJobRequest, members_of, redacted
-from ..request.rules import UNFINISHED, Members
+from ..request.rules import FILE_SCHEME, UNFINISHED, Members, uris_in
 from ..request.schema import RequestError
-from ..storage.locations import FILE_SCHEME, uris_in
 from .clients import aws_errors, client_for
 
 logger = logging.getLogger(__name__)

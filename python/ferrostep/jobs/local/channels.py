@@ -3,34 +3,32 @@
 import json
 import random
 import stat
-import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ..request.rules import Members, is_sharded
-from ..storage.locations import (
-    FILE_SCHEME,
-    Location,
-    S3Location,
-    download_targets,
-    locate,
-)
+from ..aws.s3 import S3Location
+from ..request.rules import FILE_SCHEME, Members, is_sharded
+from ..storage.locations import Location, as_file, download_all, download_targets, locate
 
 MAX_MANIFEST_BYTES = 64 << 20
-_PARALLEL_DOWNLOADS = 8
 
 
-def stage_channel(
-    channel: Members, folders: Sequence[Path], *, read_only: bool, cancelled: Callable[[], object]
-) -> None:
-    """Fill one folder for each host, giving up between files once `cancelled()` is true."""
+def channel_files(channel: Members) -> Mapping[str, Location]:
+    """The files of a channel, of which there is at least one, by their names in its folder."""
     source = channel["DataSource"]["S3DataSource"]
     location = locate(source["S3Uri"])
     is_manifest = source["S3DataType"] == "ManifestFile"
     files = _manifest_files(location, source["S3Uri"]) if is_manifest else location.matches()
     if not files:
         raise FileNotFoundError(f"channel {channel['ChannelName']}: no files at {location.uri}")
+    return files
+
+
+def stage_channel(
+    channel: Members, folders: Sequence[Path], *, read_only: bool, cancelled: Callable[[], object]
+) -> None:
+    """Fill one folder for each host, giving up between files once `cancelled()` is true."""
+    files = channel_files(channel)
     names = sorted(files)
     if "ShuffleConfig" in channel:
         random.Random(channel["ShuffleConfig"]["Seed"]).shuffle(names)
@@ -38,21 +36,14 @@ def stage_channel(
     for rank, folder in enumerate(folders):
         share = names[rank :: len(folders)] if is_sharded(channel) else names
         targets |= download_targets({name: files[name] for name in share}, folder)
-
-    def fetch(target: Path) -> None:
-        if not cancelled():
-            targets[target].download(target)
-            if read_only:
-                target.chmod(stat.S_IRUSR)
-
-    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        list(pool.map(fetch, targets))
+    download_all(targets, cancelled)
+    if read_only and not cancelled():
+        for target in targets:
+            target.chmod(stat.S_IRUSR)
 
 
 def _manifest_files(manifest: Location, uri: str) -> dict[str, Location]:
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, "manifest")
-        manifest.download(copy)
+    with as_file(manifest) as copy:
         if copy.stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"{uri}: a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")
         try:

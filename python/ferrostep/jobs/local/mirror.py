@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..storage.locations import Location, download_targets, files_below
+from ..storage.locations import Location, download_all, download_targets, files_below
 
 SYNC_INTERVAL_SECONDS = 1.0
 
@@ -19,16 +19,18 @@ class Mirror:
     It deletes only files that it has seen in the folder, so that hosts can share a remote.
     """
 
-    def __init__(self, folder: Path, remote: Location) -> None:
+    def __init__(self, folder: Path, remote: Location, *, deletes: bool = True) -> None:
         self.folder = folder
         self.remote = remote
+        self._deletes = deletes
         self._sent: dict[str, tuple[int, int, int]] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def restore(self) -> None:
         """Fill the folder from the remote."""
-        for target, source in download_targets(self.remote.contents(), self.folder).items():
-            source.download(target)
+        targets = download_targets(self.remote.contents(), self.folder)
+        download_all(targets)
+        for target in targets:
             self._sent[target.relative_to(self.folder).as_posix()] = _version(target)
 
     def sync(self) -> None:
@@ -40,7 +42,8 @@ class Mirror:
                 self.remote.child(name).upload(path)
                 self._sent[name] = version
         for name in self._sent.keys() - files.keys():
-            self.remote.child(name).delete()
+            if self._deletes:
+                self.remote.child(name).delete()
             del self._sent[name]
 
 

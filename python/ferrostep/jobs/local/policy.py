@@ -12,9 +12,8 @@ import sys
 from collections.abc import Collection, Iterator
 
 from ..image import REPOSITORY, trainer_faults, uses_trainer
-from ..request.rules import Members, channels_of, input_mode
+from ..request.rules import Members, channels_of, input_mode, uris_in
 from ..request.schema import RequestError
-from ..storage.locations import uris_in
 from .hosts import instance_count, variable_suffix
 from .logs import compile_metric
 from .processes import ISOLATION_COMMAND, isolation_fault

@@ -10,6 +10,8 @@ Members = Mapping[str, Any]
 UNFINISHED = ("InProgress", "Stopping")
 """The values of ``TrainingJobStatus`` after which another follows."""
 
+FILE_SCHEME = "file://"
+S3_SCHEME = "s3://"
 DEFAULT_RUNTIME_SECONDS = 24 * 3600
 MAX_RUNTIME_SECONDS = 28 * DEFAULT_RUNTIME_SECONDS
 
@@ -49,6 +51,20 @@ def runtime_limit(request: Members) -> int:
     """The seconds for which the job may run."""
     stopping = request.get("StoppingCondition", {})
     return int(stopping.get("MaxRuntimeInSeconds", DEFAULT_RUNTIME_SECONDS))
+
+
+def uris_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """The path and URI of every storage location in a request."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from uris_in(item, f"{path}[{index}]")
+    elif isinstance(value, Mapping):
+        for name, member in value.items():
+            where = f"{path}.{name}" if path else name
+            if name in ("S3Uri", "S3OutputPath"):
+                yield where, member
+            elif name != "Environment" and not name.endswith("Parameters"):  # The user's maps.
+                yield from uris_in(member, where)
 
 
 def _time_faults(request: Members) -> Iterator[str]:
