@@ -1,5 +1,6 @@
 import contextlib
 import json
+import socket
 import sys
 import textwrap
 import uuid
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
-from job_support import ROLE, SAMPLES
+from job_support import IMAGE, ROLE, SAMPLES
 
 from ferrostep.jobs import CreateTrainingJobRequest, list_local, run_local, stop_local
 
@@ -49,6 +50,39 @@ def script_job(tmp_path):
 
 
 @pytest.fixture
+def remote(full):
+    """The same, as SageMaker would take it."""
+    full["AlgorithmSpecification"]["TrainingImage"] = IMAGE
+    return full
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The folder of a script-mode job's source."""
+    (tmp_path / "my source").mkdir()
+    return tmp_path / "my source"
+
+
+@pytest.fixture
+def script_mode(source, tmp_path):
+    """Makes a request in script mode, encoded as the SDK's estimators encode it."""
+
+    def make(code="", hyperparameters=None, *, name="job", **members):
+        (source / "train.py").write_text(PRELUDE + textwrap.dedent(code))
+        given = {"sagemaker_program": "train.py", "sagemaker_submit_directory": source.as_uri()}
+        given |= hyperparameters or {}
+        return CreateTrainingJobRequest(
+            training_job_name=name,
+            role_arn=ROLE,
+            algorithm_specification={"TrainingImage": IMAGE, "TrainingInputMode": "File"},
+            hyper_parameters={key: json.dumps(value) for key, value in given.items()},
+            output_data_config={"S3OutputPath": (tmp_path / "out").as_uri()},
+        ).replace(**members)
+
+    return make
+
+
+@pytest.fixture
 def start(isolated):
     """Runs a job in the background and returns its future."""
     with ThreadPoolExecutor() as pool:
@@ -72,6 +106,27 @@ def moto_endpoint():
 def s3(isolated, moto_endpoint, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto_endpoint)
     return boto3.client("s3")
+
+
+@pytest.fixture
+def offline(isolated, tmp_path, monkeypatch):
+    """For AWS's own packages: no telemetry, and a failure if one looks beyond loopback."""
+    config = tmp_path / "sdk.yaml"
+    config.write_text(
+        "SchemaVersion: '1.0'\nSageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}"
+    )
+    monkeypatch.setenv("SAGEMAKER_USER_CONFIG_OVERRIDE", str(config))
+    strangers, resolve = [], socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        if host != "127.0.0.1":
+            strangers.append(host)
+            raise socket.gaierror(f"{host} is not loopback")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    yield
+    assert strangers == []
 
 
 @pytest.fixture

@@ -10,11 +10,50 @@ from urllib.parse import unquote
 
 import psutil
 
-from ferrostep.jobs import describe_local
+from ferrostep.jobs import describe_local, fetch_model
 
 ROLE = "arn:aws:iam::123456789012:role/training"
+IMAGE = "763104351884.dkr.ecr.us-east-1.amazonaws.com/pytorch-training:2.6.0-cpu-py312"
 SAMPLES = Path(__file__).parent / "samples"
 FERROSTEP = [sys.executable, "-m", "ferrostep"]
+
+
+# Values that the toolkit and the SDK's drivers each spell in a way of their own.
+HYPERPARAMETERS = {
+    "batch-size": 8,
+    "learning_rate": 1e-5,
+    "k": "two words; $HOME",
+    "Upper": "日本語",
+    "nothing": None,
+    "flag": False,
+    "digits": "007",
+    "quoted_number": "12",
+    "empty": "",
+    "layers": [1, "a", None],
+    "table": {"b": {"c": None}, "a": 1.0},
+}
+# Two hosts add up their ranks, as AWS's own torch examples find each other.
+TORCH_SCRIPT = """
+import json, os, torch, torch.distributed as dist
+hosts, host = json.loads(os.environ["SM_HOSTS"]), os.environ["SM_CURRENT_HOST"]
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+else:
+    dist.init_process_group("gloo", rank=hosts.index(host), world_size=len(hosts))
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+(name,) = os.listdir(os.environ["SM_CHANNEL_TRAIN"])
+model(torch.tensor([float(name)])).backward()
+with open(os.path.join(os.environ["SM_MODEL_DIR"], host), "w") as file:
+    file.write(str(model.module.weight.grad.item()))
+dist.destroy_process_group()
+"""
+
+
+def fetched(description, folder):
+    """The text of each file in a completed job's model."""
+    assert description["TrainingJobStatus"] == "Completed", description["FailureReason"]
+    return {path.name: path.read_text() for path in fetch_model(description, folder)}
 
 
 def channel(name, uri, data_type="S3Prefix", distribution="FullyReplicated", **members):

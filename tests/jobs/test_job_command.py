@@ -4,10 +4,13 @@ import json
 import signal
 import subprocess
 
+import psutil
 import pytest
 from job_support import FERROSTEP, archived, eventually, ferrostep_job, host_pids, is_gone
 
 from ferrostep.jobs import describe_local
+
+from support import python_command
 
 SAVES_WHEN_STOPPED = """
     signal.signal(signal.SIGTERM, lambda *_: ((model / "saved").touch(), sys.exit(0)))
@@ -43,6 +46,9 @@ def test_run_describe_list_and_fetch(request_file, tmp_path):
     assert (run.returncode, json.loads(run.stdout)["TrainingJobStatus"]) == (0, "Completed")
     assert "algo-1 | hello" in run.stderr
     assert json.loads(ferrostep_job("describe", "renamed").stdout) == json.loads(run.stdout)
+    assert ferrostep_job("logs", "renamed").stdout == "algo-1 | hello\n"
+    followed = ferrostep_job("logs", "renamed", "--follow", "--json")
+    assert json.loads(followed.stdout) == {"host": "algo-1", "text": "hello"}
     assert ferrostep_job("list").stdout.split()[2:] == ["Completed", "renamed"]
     assert ferrostep_job("fetch", "renamed", "--out", tmp_path).stdout == f"{tmp_path / 'w'}\n"
 
@@ -82,3 +88,46 @@ def test_a_killed_runner_leaves_a_failed_job_and_no_process(runner):
     assert job["TrainingJobStatus"] == "Failed"
     assert "the runner was killed" in job["FailureReason"]
     assert eventually(lambda: is_gone(pid))
+
+
+def processes_of(tmp_path):
+    """Every live process that a job of this test has started."""
+    return [
+        process
+        for process in psutil.process_iter(["environ", "status"])
+        if str(tmp_path) in (process.info["environ"] or {}).get("SAGEMAKER_BASE_DIR", "")
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+    ]
+
+
+@pytest.mark.parametrize(
+    "call", ["subprocess.Popen.__init__", "HostProcesses.start", "HostProcesses.pids"]
+)
+def test_a_runner_killed_as_it_starts_a_host_leaves_no_process(request_file, tmp_path, call):
+    code = f"""
+        import os, subprocess, sys
+        from ferrostep.cli import main
+        from ferrostep.jobs.local.processes import HostProcesses
+        real = {call}
+        {call} = lambda *a, **k: (real(*a, **k), os.kill(os.getpid(), 9))
+        main(["job", "run", sys.argv[1]])
+    """
+    killed = subprocess.run(python_command(code, request_file("time.sleep(100)")))
+    assert killed.returncode == -signal.SIGKILL
+    assert eventually(lambda: not processes_of(tmp_path))
+
+
+def test_a_killed_runner_leaves_no_daemon(request_file, tmp_path):
+    source = """
+        if os.fork() == 0:
+            os.setsid()
+            if os.fork():
+                os._exit(0)
+            (outside / "ready").touch()
+        time.sleep(100)
+    """
+    with subprocess.Popen([*FERROSTEP, "job", "run", request_file(source)]) as runner:
+        eventually((tmp_path / "ready").exists)
+        assert len(processes_of(tmp_path)) >= 3
+        runner.kill()
+    assert eventually(lambda: not processes_of(tmp_path))

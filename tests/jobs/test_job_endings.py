@@ -6,7 +6,7 @@ import signal
 import pytest
 from job_support import archived, eventually, host_pids, is_gone, statuses
 
-from ferrostep.jobs import describe_local, run_local, stop_local
+from ferrostep.jobs import describe_local, logs_local, run_local, stop_local
 from ferrostep.jobs.local.runner import MAX_INTERRUPTIONS
 
 # The parent dies of SIGTERM at once, as a wrapper script would; its child saves slowly.
@@ -75,9 +75,34 @@ def test_a_program_that_ignores_sigterm_is_killed(script_job, start, tmp_path):
     assert is_gone(pid)
 
 
-def test_nothing_outlives_a_completed_job(script_job):
-    source = '(model / "pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))'
+@pytest.mark.parametrize("own_session", [False, True])
+def test_nothing_outlives_a_completed_job(script_job, own_session):
+    source = f"""
+        child = subprocess.Popen(["sleep", "600"], start_new_session={own_session})
+        (model / "pid").write_text(str(child.pid))
+    """
     assert is_gone(int(archived(run_local(script_job(source)))["pid"]))
+
+
+def test_a_killed_supervisor_fails_the_job_and_takes_its_host_along(script_job):
+    source = """
+        (model / "pid").write_text(str(os.getpid()))
+        while "is process" not in (outside / "home/jobs/job/job.json").read_text():
+            time.sleep(0.01)
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(100)
+    """
+    job = run_local(script_job(source))
+    assert "algo-1 was killed by signal 9" in job["FailureReason"]
+    assert eventually(lambda: is_gone(int(archived(job)["pid"])))
+
+
+def test_a_program_that_cannot_start_fails_the_job(script_job, tmp_path):
+    (tmp_path / "program").write_text("#!/no/such/interpreter")
+    (tmp_path / "program").chmod(0o700)
+    job = run_local(script_job(algorithm={"ContainerEntrypoint": [str(tmp_path / "program")]}))
+    assert "exited with code 127" in job["FailureReason"]
+    assert "cannot start" in next(logs_local("job")).text
 
 
 def test_a_dead_host_fails_the_job_without_waiting_for_the_rest(script_job):

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 
 import pytest
 from botocore.validate import validate_parameters
-from job_support import SAMPLES, archived, channel, statuses
+from job_support import SAMPLES, archived, channel, eventually, statuses
 
-from ferrostep.jobs import describe_local, fetch_model, list_local, run_local
+from ferrostep.jobs import describe_local, fetch_model, list_local, logs_local, run_local
 from ferrostep.jobs.request.schema import operation
 
 LIST_INPUT = """
@@ -52,7 +52,7 @@ def test_the_program_sees_the_container_contract(script_job, data, monkeypatch):
         files = Path(env["SM_INPUT_CONFIG_DIR"]).iterdir()
         config = {path.stem: json.loads(path.read_text()) for path in files}
         (model / "seen").write_text(json.dumps([dict(env), config, sys.argv[1:]]))
-        Path(env["SM_CHANNEL_MY_DATA"], "a").write_text("overwritten")
+        Path(env["SM_CHANNEL_MY-DATA"], "a").write_text("overwritten")
     """
     arguments = ["$(echo no); *", "two words", ""]
     hyperparameters = {"batch-size": "8", "k": '"x y"', "sagemaker_region": "r"}
@@ -75,8 +75,8 @@ def test_the_program_sees_the_container_contract(script_job, data, monkeypatch):
     assert config["resourceconfig"]["hosts"] == json.loads(env["SM_HOSTS"]) == ["algo-1"]
     assert json.loads(env["SM_HPS"]) == {"batch-size": 8, "k": "x y"}
     assert json.loads(env["SM_USER_ARGS"]) == ["--batch-size", "8", "-k", "x y"]
-    assert (env["SM_HP_BATCH_SIZE"], env["GREETING"]) == ("8", "$HOME\n")
-    assert env["SM_CHANNEL_MY_DATA"] == env["SAGEMAKER_BASE_DIR"] + "/input/data/my-data"
+    assert (env["SM_HP_BATCH-SIZE"], env["GREETING"]) == ("8", "$HOME\n")
+    assert env["SM_CHANNEL_MY-DATA"] == env["SAGEMAKER_BASE_DIR"] + "/input/data/my-data"
     assert env["TRAINING_JOB_NAME"] == "job"
     assert "SM_CHANNEL_STALE" not in env
     assert (data / "a").read_text() == "a"
@@ -130,10 +130,15 @@ def test_bad_input_fails_before_training(script_job, data, monkeypatch, manifest
     assert expected in job["FailureReason"]
 
 
-def test_a_fast_file_channel_of_one_file_is_read_only(script_job, data):
-    source = '(model / "mode").write_text(oct(Path(env["SM_CHANNEL_X"], "a").stat().st_mode))'
+def test_a_fast_file_channel_of_one_file_is_read_only_and_reads_as_file_mode(script_job, data):
+    source = """
+        (model / "mode").write_text(oct(Path(env["SM_CHANNEL_X"], "a").stat().st_mode))
+        Path(env["SM_INPUT_CONFIG_DIR"], "inputdataconfig.json").rename(model / "config")
+    """
     inputs = [channel("x", (data / "a").as_uri(), InputMode="FastFile")]
-    assert archived(run_local(script_job(source, input_data_config=inputs)))["mode"] == b"0o100400"
+    seen = archived(run_local(script_job(source, input_data_config=inputs)))
+    assert seen["mode"] == b"0o100400"
+    assert json.loads(seen["config"])["x"]["TrainingInputMode"] == "File"
 
 
 def test_metrics_keep_their_last_match(script_job):
@@ -177,7 +182,74 @@ def test_checkpoints_are_restored_and_synced(script_job, data, tmp_path):
     )
     assert run_local(request)["TrainingJobStatus"] == "Completed"
     assert sorted(os.listdir(data)) == ["b", "moved", "nested"]
-    assert os.listdir(board) == ["events"]
+    assert os.listdir(board / "job/tensorboard-output") == ["events"]
+
+
+def test_two_jobs_keep_their_tensorboard_logs_apart(script_job, tmp_path):
+    source = 'Path(env["FERROSTEP_TENSORBOARD_DIR"], "events").write_text(env["TRAINING_JOB_NAME"])'
+    board = {"S3OutputPath": (tmp_path / "board").as_uri()}
+    for name in ("a", "b"):
+        run_local(script_job(source, name=name, tensor_board_output_config=board))
+    for name in ("a", "b"):
+        assert (tmp_path / "board" / name / "tensorboard-output/events").read_text() == name
+
+
+@pytest.mark.parametrize("store", ["folder", "link from another home", "s3"])
+def test_a_second_job_is_kept_from_a_running_jobs_checkpoints(
+    script_job, start, tmp_path, monkeypatch, request, store
+):
+    first = second = (tmp_path / "state").as_uri()
+    if store == "s3":
+        first = second = f"s3://{request.getfixturevalue('bucket')}/state"
+    source = """
+        (outside / "ready").touch()
+        while not (outside / "done").exists():
+            time.sleep(0.01)
+    """
+    running = start(script_job(source, checkpoint_config={"S3Uri": first}))
+    eventually((tmp_path / "ready").exists)
+    if store.startswith("link"):
+        (tmp_path / "link").symlink_to("state")
+        second = (tmp_path / "link").as_uri()
+        monkeypatch.setenv("FERROSTEP_HOME", str(tmp_path / "other"))
+    rival = script_job(name="rival", checkpoint_config={"S3Uri": second + "/"})
+    try:
+        with pytest.raises(ValueError, match="another job is running with its checkpoints"):
+            run_local(rival)
+        assert not list(tmp_path.glob("*/jobs/rival"))
+    finally:
+        (tmp_path / "done").touch()
+    running.result()
+    assert run_local(rival)["TrainingJobStatus"] == "Completed"
+
+
+def test_an_entry_point_is_told_that_sagemaker_sets_no_variables(script_job, caplog):
+    first = run_local(script_job())["SecondaryStatusTransitions"][0]["StatusMessage"]
+    assert "ContainerEntrypoint bypasses the toolkit" in first
+    assert first in caplog.text
+
+
+def test_a_log_is_read_while_the_job_runs_and_after(script_job, start, tmp_path):
+    source = """
+        print("first", env["SM_CURRENT_HOST"])
+        print("unfinished", end="")
+        while not (outside / "go").exists():
+            time.sleep(0.01)
+        sys.stderr.write(" line")
+    """
+    start(script_job(source, resource_config={"InstanceCount": 2}))
+    eventually(list_local)
+    followed = logs_local("job", follow=True)
+    assert {next(followed).text, next(followed).text} == {"first algo-1", "first algo-2"}
+    (tmp_path / "go").touch()
+    assert sorted(followed) == [("algo-1", "unfinished line"), ("algo-2", "unfinished line")]
+    assert [str(line) for line in logs_local("job")] == [
+        f"{host} | {text}"
+        for host in ("algo-1", "algo-2")
+        for text in (f"first {host}", "unfinished line")
+    ]
+    with pytest.raises(ValueError, match="no local job is named other"):
+        logs_local("other")
 
 
 def test_a_folder_that_cannot_be_removed_does_not_fail_the_job(script_job, monkeypatch, caplog):

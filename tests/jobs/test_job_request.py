@@ -98,6 +98,20 @@ SOURCE = "InputDataConfig.0.DataSource"
         ("InputDataConfig.0.ChannelName", "..", "cannot name a folder"),
         ("InputDataConfig.0.CompressionType", "Gzip", "Gzip needs Pipe"),
         ("InputDataConfig.0", channel("a", "s3://b", "ManifestFile", InputMode="FastFile"), "S3Pr"),
+        ("StoppingCondition.MaxWaitTimeInSeconds", 3600.0, "must be an integer, not float"),
+        ("StoppingCondition.MaxWaitTimeInSeconds", 0, "must be at least 1"),
+        ("StoppingCondition.MaxRuntimeInSeconds", "600", "must be an integer, not str"),
+        ("StoppingCondition.MaxRuntimeInSeconds", 10**7, "must be at most 2419200"),
+        ("StoppingCondition", {"MaxWaitTimeInSecond": 10**5}, "did you mean MaxWaitTimeInSeconds"),
+        ("StoppingCondition", [], "must be an object"),
+        ("OutputDataConfig", {"S3OutputPth": "s3://b"}, "did you mean S3OutputPath?"),
+        ("AlgorithmSpecification.TrainingImage", 5, "must be a string"),
+        (
+            "InputDataConfig.0",
+            channel("a", "s3://b", InputMode="pipe", CompressionType="Gzip"),
+            "'pipe' is not",
+        ),
+        (f"{SOURCE}.S3DataSource", "s3://b", "must be an object"),
         (SOURCE, {}, "needs exactly one source"),
         (f"{SOURCE}.S3DataSource.S3Uri", "/data", "[0].DataSource.S3DataSource.S3Uri: '/data'"),
     ],
@@ -112,6 +126,15 @@ def test_waiting_needs_spot_or_retries(full):
     full["EnableManagedSpotTraining"] = False
     del full["RetryStrategy"]
     assert "needs EnableManagedSpotTraining" in faults_of(full)[0]
+
+
+def test_one_value_of_the_wrong_type_is_one_fault_wherever_it_is(full):
+    del full["RetryStrategy"]  # So that the waiting time rests on the spot setting alone.
+    for path in paths_in(full):
+        members = copy.deepcopy(full)
+        put(members, path, 0.5)
+        (fault,) = faults_of(members)
+        assert fault.endswith("not float")
 
 
 def test_all_faults_are_reported_at_once(full):

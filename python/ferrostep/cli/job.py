@@ -4,6 +4,8 @@ Each command imports `ferrostep.jobs` itself, so that other commands do not pay 
 """
 
 import argparse
+import contextlib
+import json
 import logging
 import signal
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .output import add_json_flag
 
 if TYPE_CHECKING:
-    from ..jobs import CreateTrainingJobRequest
+    from ..jobs import CreateTrainingJobRequest, Description
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     validate, run, submit = add("validate", _validate), add("run", _run), add("submit", _submit)
     describe, stop = add("describe", _describe), add("stop", _stop)
-    listing, fetch = add("list", _list), add("fetch", _fetch)
+    listing, fetch, logs = add("list", _list), add("fetch", _fetch), add("logs", _logs)
     for child in (validate, run, submit):
         child.add_argument("request", metavar="REQUEST.json", help="a CreateTrainingJob request")
         child.add_argument("--name", help="use this name in place of the TrainingJobName")
-    for child in (describe, stop, fetch):
+    for child in (describe, stop, fetch, logs):
         child.add_argument("name", metavar="NAME", help="the job's name")
-    for child in (describe, stop, listing, fetch):
+    for child in (describe, stop, listing, fetch, logs):
         child.add_argument("--sagemaker", action="store_true", help="on SageMaker, not local")
     for child in (run, submit):
         child.add_argument("--quiet", action="store_true", help="show only warnings and errors")
@@ -53,27 +55,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--for", dest="target", choices=["local", "sagemaker"], help="also check it can run there"
     )
     run.add_argument(
-        "--grace", type=float, metavar="SECONDS", help="from SIGTERM to SIGKILL (default: 120)"
+        "--grace", type=_seconds, metavar="SECONDS", help="from SIGTERM to SIGKILL (default: 120)"
     )
-    submit.add_argument("--wait", action="store_true", help="wait, and fail unless it completes")
+    submit.add_argument(
+        "--wait", action="store_true", help="show the job's log, and fail unless it completes"
+    )
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
+    for child in (submit, logs):
+        child.add_argument(
+            "--poll",
+            type=_seconds,
+            metavar="SECONDS",
+            help="between looks at SageMaker (default: 5)",
+        )
     fetch.add_argument("--out", required=True, metavar="FOLDER", help="where to unpack the model")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be 0 seconds or more, not {text!r}")
 
 
 def _validate(args: argparse.Namespace) -> None:
     """Check a request and list all its faults."""
     from ..jobs import RequestError, image
-    from ..jobs.aws import sagemaker
-    from ..jobs.local import policy
+    from ..jobs.aws.policy import plan_sagemaker
+    from ..jobs.local.runner import check_local
+    from ..jobs.request import script
 
     request = _read_request(args).to_boto3()
     result = {"TrainingJobName": request["TrainingJobName"], "Valid": True}
     text = f"{args.request} is valid"
     if args.target == "local":
-        result["NotApplied"] = policy.plan_local(request, args.waive).not_applied
+        result["NotApplied"] = check_local(request, args.waive)
         text += f"; not applied locally: {', '.join(result['NotApplied'])}"
     elif args.target == "sagemaker":
-        sagemaker.plan_sagemaker(request)
-    elif faults := list(image.trainer_faults(request)):
+        plan_sagemaker(request)
+        if warning := script.entry_point_warning(request):
+            logging.getLogger("ferrostep.jobs").warning("%s", warning)
+    elif faults := [*image.trainer_faults(request), *script.toolkit_faults(request)]:
         raise RequestError(faults, f"{args.request}: invalid request")
     _print(result, None if args.json else text)
 
@@ -89,7 +111,8 @@ def _run(args: argparse.Namespace) -> int:
     try:
         description = runner.run_local(request, grace_seconds=grace, waive=args.waive)
     except KeyboardInterrupt:
-        _print(describe_local(request.training_job_name))
+        with contextlib.suppress(ValueError):  # There is no job until its source has arrived.
+            _print(describe_local(request.training_job_name))
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -108,7 +131,7 @@ def _submit(args: argparse.Namespace) -> None:
         return
     logging.getLogger("ferrostep.jobs").info("Created %s; Ctrl-C leaves it running", arn)
     try:
-        _print(wait(request.training_job_name))
+        _print(wait(request.training_job_name, show_logs=not args.quiet, **_polling(args)))
     except JobNotCompletedError as error:
         _print(error.description)
         raise
@@ -149,6 +172,22 @@ def _fetch(args: argparse.Namespace) -> None:
     _print(paths, None if args.json else "\n".join(paths))
 
 
+def _logs(args: argparse.Namespace) -> None:
+    """Print what a job's hosts have printed."""
+    from ..jobs import logs, logs_local
+
+    if args.sagemaker:
+        lines = logs(args.name, follow=args.follow, **_polling(args))
+    else:
+        lines = logs_local(args.name, follow=args.follow)
+    for line in lines:
+        print(json.dumps(line._asdict()) if args.json else line, flush=args.follow)
+
+
+def _polling(args: argparse.Namespace) -> dict[str, Any]:
+    return {} if args.poll is None else {"poll_seconds": args.poll}
+
+
 def _read_request(args: argparse.Namespace) -> "CreateTrainingJobRequest":
     from ..jobs import CreateTrainingJobRequest
 
@@ -156,7 +195,7 @@ def _read_request(args: argparse.Namespace) -> "CreateTrainingJobRequest":
     return request if args.name is None else request.replace(training_job_name=args.name)
 
 
-def _description(args: argparse.Namespace) -> dict[str, Any]:
+def _description(args: argparse.Namespace) -> "Description":
     from ..jobs import describe, describe_local
 
     return describe(args.name) if args.sagemaker else describe_local(args.name)

@@ -2,9 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .._core import TrainingConfig
+from .aws.policy import PLACEHOLDER_ROLE
 from .hyperparameters import recipe_from_hyperparameters, to_hyperparameters
 from .image import REPOSITORY
 from .request.members import CreateTrainingJobRequest
@@ -12,13 +13,12 @@ from .request.rules import DEFAULT_RUNTIME_SECONDS
 
 Place: TypeAlias = str | os.PathLike[str]
 
-PLACEHOLDER_ROLE = "arn:aws:iam::000000000000:role/local"
 _METRICS = {"train:loss": "loss", "validation:loss": "validation_loss"}
 
 
 def build_request(
     name: str,
-    model: str,
+    model: Literal["tokenizer", "router", "scorer"],
     config: TrainingConfig | None = None,
     *,
     train: Place,
@@ -37,10 +37,22 @@ def build_request(
 ) -> CreateTrainingJobRequest:
     """Describe a job that trains a ``tokenizer``, ``router`` or ``scorer``.
 
-    Locations are paths or ``s3://`` URIs. The default `image` and `role_arn` serve only for
-    local runs. With `sharded`, each host gets its own part of the training files. `options` are
-    further hyperparameters, such as ``embed_dim``, and win over `config`. Set any other field
-    with the result's `replace`.
+    Locations are paths or ``s3://`` URIs. Set any other field with the result's `replace`.
+
+    Args:
+        start_from: a saved model, or an earlier job's ``model.tar.gz``, to train further.
+        checkpoint: where the job keeps its progress, and resumes from.
+        image: the default serves only for local runs, as does that of `role_arn`.
+        sharded: give each host its own part of the training files.
+        options: further hyperparameters, such as ``embed_dim``. They win over `config`.
+
+    Examples:
+        >>> from ferrostep import jobs
+        >>> request = jobs.build_request(
+        ...     "router-1", "router", train="s3://bucket/train/", output="out", num_epochs=20
+        ... )
+        >>> request.hyper_parameters
+        {'model': 'router', 'num_epochs': '20'}
     """
     settings = {"model": model, **(config.to_dict() if config else {}), **options}
     hyperparameters = to_hyperparameters(settings)

@@ -25,6 +25,10 @@ class SyncedFolder:
     default: str
     variable: str
 
+    def uri(self, request: Members) -> str:
+        """The storage location that the request gives."""
+        return str(request[self.member][self.uri_member])
+
     def local_path(self, request: Members) -> str:
         """The folder's path in the container."""
         return str(request[self.member].get("LocalPath") or f"{DEFAULT_BASE}/{self.default}")
@@ -42,16 +46,19 @@ class Layout:
 
     def __init__(self, base: Path) -> None:
         self.base = base
+        self.code = base / "code"
         self.input = base / "input"
+        self.data = self.input / "data"
         self.config = self.input / "config"
         self.model = base / "model"
         self.output = base / "output"
         self.output_data = self.output / "data"
+        self.intermediate = self.output / "intermediate"
         self.failure = self.output / "failure"
 
     def channel(self, name: str) -> Path:
         """The folder of an input channel."""
-        return self.input / "data" / name
+        return self.data / name
 
     def read_config(self, name: str) -> Any:
         """Read ``hyperparameters``, ``inputdataconfig`` or ``resourceconfig``."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from .hyperparameters import recipe_from_hyperparameters
 from .request.rules import Members, channels_of, input_mode, is_sharded
 from .request.schema import RequestError
+from .request.script import PROGRAM, program_of
 
 REPOSITORY = "ferrostep"
 
@@ -19,6 +20,12 @@ def uses_trainer(request: Members) -> bool:
 def trainer_faults(request: Members) -> Iterator[str]:
     """What the trainer would reject, found before any host starts. Nothing for other programs."""
     if not uses_trainer(request):
+        return
+    if program_of(request) is not None:
+        yield (
+            f"HyperParameters.{PROGRAM}: ferrostep's image runs only its trainer; to run a script,"
+            " name a framework's image"
+        )
         return
     try:
         recipe_from_hyperparameters(request.get("HyperParameters", {}))

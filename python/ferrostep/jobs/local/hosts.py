@@ -5,11 +5,10 @@ import json
 import logging
 import os
 import posixpath
-import re
 import socket
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ..container import (
     BASE_VARIABLE,
@@ -19,11 +18,16 @@ from ..container import (
     Layout,
     SyncedFolder,
 )
-from ..request.rules import Members, channels_of, input_mode
+from ..request.rules import Members, channels_of
+from ..request.script import json_or_text
+from . import toolkit
+from .processes import ISOLATION_COMMAND
 from .records import local_arn
+from .scripts import Script
 
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 _MAX_VARIABLE_BYTES = 127 << 10  # Linux starts no program with a variable of 128 KiB.
+_IMAGE_SETTINGS = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY", "SAGEMAKER_TRAINING_MODULE")
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,9 @@ class Host:
 
     name: str
     layout: Layout
+    command: Sequence[str]
     environment: dict[str, str] = dataclasses.field(repr=False)
+    folder: Path | None = None
 
 
 def instance_count(request: Members) -> int:
@@ -44,37 +50,84 @@ def instance_count(request: Members) -> int:
     return int(resources.get("InstanceCount", preferred.get("InstanceCount", 1)))
 
 
-def variable_suffix(name: str) -> str:
-    """A channel's or hyperparameter's name as it appears in an ``SM_*`` variable."""
-    return re.sub(r"[^A-Z0-9]", "_", name.upper())
-
-
-def prepare_hosts(request: Members, folder: Path) -> list[Host]:
+def prepare_hosts(request: Members, program: Script | Sequence[str], folder: Path) -> list[Host]:
     """Lay out one ``/opt/ml`` for each host under `folder`, in rank order, without the data."""
     names = sorted(f"algo-{index + 1}" for index in range(instance_count(request)))
-    cpus = max(1, _usable_cpus() // len(names))
     inherited = _inherited_variables(request)
-    rendezvous = {}
     if len(names) > 1:
-        inherited = (
-            dict.fromkeys(("FERROSTEP_NUM_THREADS", "OMP_NUM_THREADS"), str(cpus)) | inherited
-        )
-        rendezvous = _rendezvous_variables()
+        threads = str(max(1, _usable_cpus() // len(names)))
+        inherited = dict.fromkeys(("FERROSTEP_NUM_THREADS", "OMP_NUM_THREADS"), threads) | inherited
+    # The PyTorch images name a meeting place even for one host, and scripts count on it.
+    meets = len(names) > 1 or isinstance(program, Script)
+    rendezvous = _rendezvous_variables() if meets else {}
+    return [
+        _prepare_host(request, program, Layout(folder / name), names, inherited, rendezvous)
+        for name in names
+    ]
+
+
+def _prepare_host(
+    request: Members,
+    program: Script | Sequence[str],
+    layout: Layout,
+    names: list[str],
+    inherited: dict[str, str],
+    rendezvous: dict[str, str],
+) -> Host:
+    name = layout.base.name
+    if isinstance(program, Script):
+        request = _with_local_paths(request, layout)
+    _lay_out(request, layout, name, names)
     requested = request.get("Environment", {})
-    hosts = []
-    for name in names:
-        layout = Layout(folder / name)
-        _lay_out(request, layout, name, names)
-        ours = _service_variables(request, layout) | _toolkit_variables(request, layout, cpus)
-        ours |= rendezvous
-        if overridden := sorted(requested.keys() & ours.keys()):
-            logger.warning("%s: the job sets its own %s", name, ", ".join(overridden))
-        hosts.append(Host(name, layout, inherited | requested | ours))
-    return hosts
+    ours = _service_variables(request, layout) | rendezvous
+    before = inherited | requested | ours
+    if isinstance(program, Script):
+        folder, command = program.install(layout), program.command(layout)
+        ours |= _settable(program.variables(layout, before))
+        if program.under_torchrun:
+            ours |= _torchrun_variables(names.index(name), len(names))
+        before |= program.search_paths(layout, before)
+    else:
+        folder, command = None, list(program)
+        ours |= _settable(toolkit.variables(layout, before))
+    if overridden := sorted(
+        key for key in requested if requested[key] != ours.get(key, requested[key])
+    ):
+        logger.warning("%s: the job sets its own %s", name, ", ".join(overridden))
+    if request.get("EnableNetworkIsolation"):
+        command = [*ISOLATION_COMMAND, *command]
+    return Host(name, layout, command, before | ours, folder)
+
+
+def _with_local_paths(request: Members, layout: Layout) -> Members:
+    """The request, with this host's folders in each value that is a path in the container."""
+    places = {
+        PurePosixPath(synced.local_path(request)): layout.base / _relative_path(synced, request)
+        for synced in SYNCED_FOLDERS
+        if synced.member in request
+    } | {PurePosixPath(DEFAULT_BASE): layout.base}
+
+    def moved(text: str) -> str:
+        for theirs, ours in places.items():
+            if text == str(theirs) or text.startswith(f"{theirs}/"):
+                return f"{ours}{text.removeprefix(str(theirs))}"
+        return text
+
+    def moved_if_text(encoded: str) -> str:
+        value = json_or_text(encoded)
+        if not isinstance(value, str) or moved(value) == value:
+            return encoded
+        return moved(value) if value == encoded else json.dumps(moved(value))
+
+    changed = {
+        member: {key: move(text) for key, text in request.get(member, {}).items()}
+        for member, move in (("HyperParameters", moved_if_text), ("Environment", moved))
+    }
+    return {**request, **changed}
 
 
 def _lay_out(request: Members, layout: Layout, name: str, names: list[str]) -> None:
-    for folder in (layout.config, layout.model, layout.output_data):
+    for folder in (layout.config, layout.model, layout.output_data, layout.intermediate):
         folder.mkdir(parents=True)
     layout.write_config("hyperparameters", request.get("HyperParameters", {}))
     layout.write_config(
@@ -98,7 +151,7 @@ def _lay_out(request: Members, layout: Layout, name: str, names: list[str]) -> N
 def _channel_config(request: Members, channel: Members) -> dict[str, str]:
     source = channel["DataSource"]["S3DataSource"]
     config = {
-        "TrainingInputMode": input_mode(request, channel),
+        "TrainingInputMode": "File",  # Also for FastFile, so that any program for File takes it.
         "S3DistributionType": source.get("S3DataDistributionType", "FullyReplicated"),
         "RecordWrapperType": channel.get("RecordWrapperType", "None"),
     }
@@ -108,7 +161,7 @@ def _channel_config(request: Members, channel: Members) -> dict[str, str]:
 
 
 def _inherited_variables(request: Members) -> dict[str, str]:
-    dropped = ("SM_", *(synced.variable for synced in SYNCED_FOLDERS))
+    dropped = ("SM_", *_IMAGE_SETTINGS, *(synced.variable for synced in SYNCED_FOLDERS))
     added = {"PYTHONUNBUFFERED": "1"}
     if request.get("EnableNetworkIsolation"):
         dropped += ("AWS_",)
@@ -145,64 +198,29 @@ def _relative_path(synced: SyncedFolder, request: Members) -> str:
     return synced.default
 
 
-def _toolkit_variables(request: Members, layout: Layout, cpus: int) -> dict[str, str]:
-    """The ``SM_*`` variables, which on AWS come from the SageMaker training toolkit."""
-    resources = layout.read_config("resourceconfig")
-    inputs = layout.read_config("inputdataconfig")
-    channels = {name: str(layout.channel(name)) for name in inputs}
-    hyperparameters = {
-        key: _json_or_text(text)
-        for key, text in sorted(request.get("HyperParameters", {}).items())
-        if not key.startswith("sagemaker_")
-    }
-    facts = {
-        "model_dir": str(layout.model),
-        "output_dir": str(layout.output),
-        "output_data_dir": str(layout.output_data),
-        "input_dir": str(layout.input),
-        "input_config_dir": str(layout.config),
-        "hosts": resources["hosts"],
-        "current_host": resources["current_host"],
-        "network_interface_name": resources["network_interface_name"],
-        "num_cpus": cpus,
-        "num_gpus": 0,
-        "resource_config": resources,
-        "input_data_config": inputs,
-    }
+def _torchrun_variables(rank: int, hosts: int) -> dict[str, str]:
+    """What torchrun tells the only process of a host."""
     values = {
-        **facts,
-        **{f"channel_{name}": folder for name, folder in channels.items()},
-        **{f"hp_{key}": value for key, value in hyperparameters.items()},
-        "channels": sorted(channels),
-        "hps": hyperparameters,
-        "user_args": [
-            word
-            for key, value in hyperparameters.items()
-            for word in (f"-{key}" if len(key) == 1 else f"--{key}", str(value))
-        ],
-        "training_env": {
-            **facts,
-            "job_name": request["TrainingJobName"],
-            "channel_input_dirs": channels,
-            "hyperparameters": hyperparameters,
-        },
+        **dict.fromkeys(("RANK", "GROUP_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), hosts),
+        **dict.fromkeys(
+            ("LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0
+        ),
+        "LOCAL_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": "none",
     }
-    variables = {}
-    for key, value in values.items():
-        name = f"SM_{variable_suffix(key)}"
-        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-        if "\0" in text or len(text) > _MAX_VARIABLE_BYTES:
+    return {name: str(value) for name, value in values.items()}
+
+
+def _settable(variables: Mapping[str, str]) -> dict[str, str]:
+    kept = {}
+    for name, text in variables.items():
+        if "=" in name or "\0" in name + text or len(os.fsencode(text)) > _MAX_VARIABLE_BYTES:
             logger.warning("%s does not fit in a variable; read hyperparameters.json", name)
         else:
-            variables[name] = text
-    return variables
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+            kept[name] = text
+    return kept
 
 
 def _usable_cpus() -> int:

@@ -1,17 +1,21 @@
-"""Follows the hosts' output, passing it to the logger and extracting metrics from it."""
+"""Follows the hosts' output, and extracts metrics from it."""
 
 import logging
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from ..._extras import require
-from ..request.rules import Members
+from ..replies import LogLine
+from ..request.rules import UNFINISHED, Members
+from .records import describe_local, folder_of
 
 MAX_LINE_BYTES = 1 << 16
 _READ_BYTES = 1 << 18
+_FOLLOW_SECONDS = 0.1
 _SEARCH_TIMEOUT_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
@@ -59,37 +63,72 @@ class Metrics:
         self._latest[name] = {"MetricName": name, "Value": value, "Timestamp": datetime.now(UTC)}
 
 
+def log_path(job_folder: Path, host: str) -> Path:
+    """The file that holds a host's output and errors."""
+    return job_folder / f"{host}.log"
+
+
+def last_line(log: Path) -> str:
+    """The last line of a log that is not blank, where a traceback names its error."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - MAX_LINE_BYTES))
+        return file.read().decode(errors="replace").rstrip().rpartition("\n")[2].strip()
+
+
 class LogFollower:
     """Reads what a host appends to its log. Unlike a pipe, a file never blocks the host."""
 
-    def __init__(self, path: Path, metrics: Metrics) -> None:
-        path.touch(mode=0o600)
-        self.path = path
-        self._metrics = metrics
-        self._offset = path.stat().st_size
+    def __init__(self, path: Path, *, from_start: bool = False) -> None:
+        self._path = path
+        self._offset = 0 if from_start or not path.exists() else path.stat().st_size
         self._unfinished = b""
 
-    def advance(self) -> None:
-        """Handle a bounded amount of new output."""
-        with self.path.open("rb") as file:
+    def advance(self) -> list[LogLine]:
+        """The whole lines in a bounded amount of new output."""
+        with self._path.open("rb") as file:
             file.seek(self._offset)
             chunk = file.read(_READ_BYTES)
         self._offset += len(chunk)
         lines = (self._unfinished + chunk).splitlines(keepends=True)
         is_open = lines and not lines[-1].endswith(b"\n") and len(lines[-1]) < MAX_LINE_BYTES
         self._unfinished = lines.pop() if is_open else b""
-        for line in lines:
-            self._handle(line)
+        return list(map(self._decode, lines))
 
-    def finish(self) -> None:
-        """Handle the rest, a last line without a newline included."""
-        end = self.path.stat().st_size
-        for _ in range(self._offset, end, _READ_BYTES):
-            self.advance()
+    def catch_up(self) -> Iterator[LogLine]:
+        """Every whole line that has been written by now."""
+        for _ in range(self._offset, self._path.stat().st_size, _READ_BYTES):
+            yield from self.advance()
+
+    def finish(self) -> Iterator[LogLine]:
+        """The rest, a last line without a newline included."""
+        yield from self.catch_up()
         if self._unfinished:
-            self._handle(self._unfinished)
+            yield self._decode(self._unfinished)
 
-    def _handle(self, line: bytes) -> None:
-        text = line.decode(errors="replace").rstrip("\r\n")
-        logger.info("%s | %s", self.path.stem, text)
-        self._metrics.scan(text)
+    def _decode(self, line: bytes) -> LogLine:
+        return LogLine(self._path.stem, line.decode(errors="replace").rstrip("\r\n"))
+
+
+def logs_local(name: str, *, follow: bool = False) -> Iterator[LogLine]:
+    """What a local job's hosts have printed, host by host.
+
+    With `follow`, the lines go on coming until the job has ended.
+
+    Raises:
+        ValueError: no local job has this name.
+    """
+    describe_local(name)  # Fail at the call, and not at the first line.
+    return _lines(name, follow)
+
+
+def _lines(name: str, follow: bool) -> Iterator[LogLine]:
+    followers: dict[Path, LogFollower] = {}
+    while True:
+        # Asked first, so that the last round reads all that the job wrote.
+        goes_on = follow and describe_local(name)["TrainingJobStatus"] in UNFINISHED
+        for path in sorted(folder_of(name).glob("*.log")):
+            follower = followers.setdefault(path, LogFollower(path, from_start=True))
+            yield from follower.catch_up() if goes_on else follower.finish()
+        if not goes_on:
+            return
+        time.sleep(_FOLLOW_SECONDS)

@@ -10,13 +10,17 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator
+from typing import Literal, get_args
 
 from ..image import REPOSITORY, trainer_faults, uses_trainer
-from ..request.rules import Members, channels_of, input_mode, uris_in
+from ..request.rules import FILE_SCHEME, Members, channels_of, input_mode, uris_in
 from ..request.schema import RequestError
-from .hosts import instance_count, variable_suffix
+from ..request.script import PROGRAM, SOURCE, toolkit_faults, uses_drivers, uses_toolkit
+from ..storage.locations import local_path
+from .hosts import instance_count
 from .logs import compile_metric
-from .processes import ISOLATION_COMMAND, isolation_fault
+from .processes import isolation_fault
+from .scripts import REFUSAL, script_faults
 
 MAX_LOCAL_HOSTS = 64
 
@@ -45,17 +49,22 @@ _PARTLY_HONOURED = {
 _CONSEQUENCES = {
     "RoleArn": "your own permissions apply",
     "VpcConfig": "traffic is not restricted",
-    "AlgorithmSpecification.TrainingImage": "this machine's programs run",
+    "AlgorithmSpecification.TrainingImage": "not pulled: this machine's programs run",
 }
 _HONOURED_IN_SOURCE = {"S3DataType", "S3Uri", "S3DataDistributionType"}
 _KMS_KEYS = (("OutputDataConfig", "KmsKeyId"), ("ResourceConfig", "VolumeKmsKeyId"))
 _TRAFFIC_ENCRYPTION = "EnableInterContainerTrafficEncryption"
-WAIVABLE = (*(".".join(path) for path in _KMS_KEYS), _TRAFFIC_ENCRYPTION)
+Waivable = Literal[
+    "OutputDataConfig.KmsKeyId",
+    "ResourceConfig.VolumeKmsKeyId",
+    "EnableInterContainerTrafficEncryption",
+]
+WAIVABLE = get_args(Waivable)
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalPlan:
-    """The command that each host runs, and the fields that will have no effect."""
+    """The command that each host runs, unless a script's, and the fields that have no effect."""
 
     command: tuple[str, ...]
     not_applied: tuple[str, ...]
@@ -71,24 +80,23 @@ def plan_local(request: Members, waive: Collection[str] = ()) -> LocalPlan:
         raise ValueError(f"cannot waive {', '.join(unknown)}; only {', '.join(WAIVABLE)}")
     faults = [
         *_program_faults(request),
-        *trainer_faults(request),
+        *(trainer_faults(request) if uses_trainer(request) else _script_faults(request)),
         *_metric_faults(request),
         *_storage_faults(request),
         *_host_faults(request),
         *_security_faults(request, waive),
     ]
     if faults:
-        raise RequestError(faults, "this job cannot run locally")
+        raise RequestError(faults, REFUSAL)
     return LocalPlan(_command(request), tuple(_not_applied(request)))
 
 
 def _command(request: Members) -> tuple[str, ...]:
     algorithm = request["AlgorithmSpecification"]
-    wrapper = ISOLATION_COMMAND if request.get("EnableNetworkIsolation") else ()
     if uses_trainer(request):
         # -P keeps files in the working directory from shadowing modules.
-        return (*wrapper, sys.executable, "-P", "-m", "ferrostep.jobs.trainer", "train")
-    return (*wrapper, *algorithm["ContainerEntrypoint"], *algorithm.get("ContainerArguments", ()))
+        return (sys.executable, "-P", "-m", "ferrostep.jobs.trainer", "train")
+    return (*algorithm.get("ContainerEntrypoint", ()), *algorithm.get("ContainerArguments", ()))
 
 
 def _not_applied(request: Members) -> Iterator[str]:
@@ -112,6 +120,8 @@ def _program_faults(request: Members) -> Iterator[str]:
         yield "AlgorithmSpecification: is required, to say what to run"
     elif "AlgorithmName" in algorithm:
         yield "AlgorithmSpecification.AlgorithmName: algorithm resources exist only on AWS"
+    elif uses_toolkit(request) or uses_drivers(request):
+        return
     elif "ContainerEntrypoint" in algorithm:
         program = algorithm["ContainerEntrypoint"][0]
         if not shutil.which(program, path=environment.get("PATH")):
@@ -122,9 +132,13 @@ def _program_faults(request: Members) -> Iterator[str]:
     elif not uses_trainer(request):
         yield (
             f"AlgorithmSpecification.TrainingImage: {algorithm['TrainingImage']!r} would need"
-            f" Docker; use an image whose repository is named {REPOSITORY}, or give a"
-            " ContainerEntrypoint that exists on this machine"
+            f" Docker; give the hyperparameters {PROGRAM} and {SOURCE}, an image whose"
+            f" repository is named {REPOSITORY}, or a ContainerEntrypoint on this machine"
         )
+
+
+def _script_faults(request: Members) -> list[str]:
+    return [*toolkit_faults(request), *script_faults(request)]
 
 
 def _metric_faults(request: Members) -> Iterator[str]:
@@ -144,7 +158,7 @@ def _storage_faults(request: Members) -> Iterator[str]:
     variables: dict[str, str] = {}
     for path, channel in channels_of(request):
         name = channel["ChannelName"]
-        if (other := variables.setdefault(variable_suffix(name), name)) != name:
+        if (other := variables.setdefault(name.upper(), name)) != name:
             yield f"{path}.ChannelName: {name} and {other} would share one SM_CHANNEL variable"
         if input_mode(request, channel) == "Pipe":
             yield f"{path}: Pipe input mode is not available locally; use File or FastFile"
@@ -152,6 +166,9 @@ def _storage_faults(request: Members) -> Iterator[str]:
         if kind != "S3DataSource":
             yield f"{path}.DataSource.{kind}: exists only on AWS; use S3DataSource with file://"
             continue
+        uri = source["S3Uri"]
+        if uri.startswith(FILE_SCHEME) and not local_path(uri).exists():
+            yield f"{path}.DataSource.{kind}.S3Uri: {local_path(uri)} does not exist"
         if source["S3DataType"] not in ("S3Prefix", "ManifestFile"):
             yield f"{path}.DataSource.{kind}.S3DataType: use S3Prefix or ManifestFile"
         for member in source:

@@ -10,16 +10,19 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, cast
 
 from ..._files import replacing
 from ..container import FAILURE_CHARACTERS
+from ..replies import Description, Summary
 from ..request.members import redacted
 from ..request.rules import UNFINISHED, Members, runtime_limit
 from ..request.schema import operation
+from .locks import home_folder, try_lock
 
 RECORD_VERSION = 1
 _RECORD, _LOCK, _STOP = "job.json", "runner.lock", "stop"
@@ -28,15 +31,6 @@ _PRIMARY_STATUS = {
     "MaxRuntimeExceeded": "Stopped",
 }
 _TIMES = ("CreationTime", "LastModifiedTime", "TrainingStartTime", "TrainingEndTime")
-_SUMMARY = (
-    "TrainingJobName",
-    "TrainingJobArn",
-    "TrainingJobStatus",
-    "SecondaryStatus",
-    "CreationTime",
-    "LastModifiedTime",
-    "TrainingEndTime",
-)
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +40,7 @@ class JobRecord:
 
     def __init__(self, folder: Path, request: Members) -> None:
         self.folder = folder
+        self.source = folder / "source"
         self._request = redacted(request)
         described = operation("DescribeTrainingJob").output_shape.members
         self.description = {key: value for key, value in self._request.items() if key in described}
@@ -77,23 +72,34 @@ class JobRecord:
 
 @contextlib.contextmanager
 def claim(request: Members) -> Iterator[JobRecord]:
-    """Take a job's name, and mark the job as having a runner while the block runs."""
+    """Take a job's name, and mark the job as having a runner while the block runs.
+
+    If the block ends before a record is saved, there was no job, and the name is free again.
+    """
     name = request["TrainingJobName"]
-    folder = _folder_of(name)
+    folder = folder_of(name)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / _LOCK, "ab") as lock:
-        if not _try_lock(lock, exclusive=True) or (folder / _RECORD).exists():
+        # A lock file with no name belongs to a runner that has just given up this folder.
+        is_ours = try_lock(lock.fileno(), exclusive=True) and os.fstat(lock.fileno()).st_nlink
+        if not is_ours or (folder / _RECORD).exists():
             raise ValueError(f"a job named {name} exists; use another name, or delete {folder}")
-        yield JobRecord(folder, request)
+        record = JobRecord(folder, request)
+        shutil.rmtree(record.source, ignore_errors=True)  # Of a runner killed at its very start.
+        try:
+            yield record
+        finally:
+            if not (folder / _RECORD).exists():
+                shutil.rmtree(folder, ignore_errors=True)
 
 
-def describe_local(name: str) -> dict[str, Any]:
+def describe_local(name: str) -> Description:
     """A local job's state, shaped like DescribeTrainingJob's reply, without environment values."""
-    folder = _folder_of(name)
+    folder = folder_of(name)
     if not (folder / _RECORD).exists():
         raise ValueError(f"no local job is named {name} in {folder.parent}")
     with open(folder / _LOCK, "ab") as lock:
-        has_runner = not _try_lock(lock, exclusive=False)
+        has_runner = not try_lock(lock.fileno(), exclusive=False)
     # Read only now: a runner that has let go of the lock has nothing more to write.
     description = _read_description(folder / _RECORD)
     if description["TrainingJobStatus"] in UNFINISHED:
@@ -102,7 +108,7 @@ def describe_local(name: str) -> dict[str, Any]:
             _transition(description, "Failed", reason, description["LastModifiedTime"])
         elif (folder / _STOP).exists():
             description["TrainingJobStatus"] = "Stopping"
-    return description
+    return cast(Description, description)
 
 
 def stop_local(name: str) -> None:
@@ -110,10 +116,10 @@ def stop_local(name: str) -> None:
     status = describe_local(name)["TrainingJobStatus"]
     if status not in UNFINISHED:
         raise ValueError(f"job {name} has already ended as {status}")
-    (_folder_of(name) / _STOP).touch()
+    (folder_of(name) / _STOP).touch()
 
 
-def list_local() -> list[dict[str, Any]]:
+def list_local() -> list[Summary]:
     """A summary of each local job, newest first. Unreadable records are skipped with a warning."""
     summaries = []
     for record in _jobs_folder().glob(f"*/{_RECORD}"):
@@ -122,7 +128,10 @@ def list_local() -> list[dict[str, Any]]:
         except (ValueError, OSError) as error:
             logger.warning("%s", error)
         else:
-            summaries.append({key: description[key] for key in _SUMMARY if key in description})
+            kept = {
+                key: value for key, value in description.items() if key in Summary.__annotations__
+            }
+            summaries.append(cast(Summary, kept))
     return sorted(summaries, key=lambda summary: summary["CreationTime"], reverse=True)
 
 
@@ -137,26 +146,14 @@ def to_json(value: object) -> str:
 
 
 def _jobs_folder() -> Path:
-    if home := os.environ.get("FERROSTEP_HOME"):
-        return Path(home, "jobs").absolute()
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "ferrostep", "jobs").absolute()
+    return home_folder() / "jobs"
 
 
-def _folder_of(name: str) -> Path:
+def folder_of(name: str) -> Path:
+    """The folder of a job's record and logs."""
     if not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", name):
         raise ValueError(f"{name!r} is not a job name: use up to 63 letters, digits and hyphens")
     return _jobs_folder() / name
-
-
-def _try_lock(file: IO[bytes], *, exclusive: bool) -> bool:
-    import fcntl  # Unix only, and not needed to submit a job.
-
-    try:
-        fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _transition(description: dict[str, Any], status: str, message: str, now: datetime) -> None:

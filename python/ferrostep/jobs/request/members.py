@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from .rules import Members, cross_field_faults
@@ -23,6 +23,18 @@ class CreateTrainingJobRequest:
 
     Raises:
         RequestError: a ValueError that lists every fault, each with its path.
+
+    Examples:
+        >>> from ferrostep.jobs import CreateTrainingJobRequest
+        >>> request = CreateTrainingJobRequest(
+        ...     training_job_name="first",
+        ...     role_arn="arn:aws:iam::123456789012:role/training",
+        ...     output_data_config={"s3_output_path": "s3://bucket/models"},
+        ... )
+        >>> request.replace(training_job_name="second").to_boto3()["TrainingJobName"]
+        'second'
+        >>> request.output_data_config
+        {'S3OutputPath': 's3://bucket/models'}
     """
 
     training_job_name: str
@@ -133,9 +145,16 @@ def redacted(members: Members, key: str = "Environment") -> dict[str, Any]:
     return {**members, **hidden}
 
 
+def without_values(text: str, values: Iterable[str]) -> str:
+    """`text`, with each of an environment's `values` hidden."""
+    for value in sorted(filter(None, values), key=len, reverse=True):
+        text = text.replace(value, REDACTED)
+    return text
+
+
 def _checked(members: Members) -> dict[str, Any]:
-    request, faults = normalize(members)
-    faults.extend(cross_field_faults(request))
+    request, faults, spoilt = normalize(members)
+    faults.extend(cross_field_faults(request, spoilt))
     if faults:
         raise RequestError(faults)
     return request

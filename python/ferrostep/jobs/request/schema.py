@@ -60,18 +60,24 @@ def snake_case(member: str) -> str:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """``; did you mean X?`` for the choice nearest to `word`, or nothing if none is near."""
+    nearest = _nearest(word, choices)
+    return f"; did you mean {nearest}?" if nearest else ""
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word[:_MAX_QUOTED].lower(), by_lower_case, n=1)
-    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+    return by_lower_case[nearest[0]] if nearest else None
 
 
-def normalize(members: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Copy a request into boto3's spelling, and list its faults.
+def normalize(members: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:
+    """Copy a request into boto3's spelling, and list its faults and the paths that they spoil.
 
     Values of the wrong type are left out of the copy, so that later checks can trust its types.
     """
     walk = _Walk()
-    return walk.structure(members, operation("CreateTrainingJob").input_shape, ""), walk.faults
+    request = walk.structure(members, operation("CreateTrainingJob").input_shape, "")
+    return request, walk.faults, walk.spoilt
 
 
 def _quoted(text: str) -> str:
@@ -88,11 +94,13 @@ def _path_to(path: str, key: object) -> str:
 class _Walk:
     def __init__(self) -> None:
         self.faults: list[str] = []
+        self.spoilt: set[str] = set()
 
     def fault(self, path: str, problem: str) -> None:
         if len(self.faults) == MAX_FAULTS:
             raise RequestError(self.faults, f"invalid request (first {MAX_FAULTS} faults)")
         self.faults.append(f"{path}: {problem}")
+        self.spoilt.add(path)
 
     def value(self, value: Any, shape: Any, path: str, *, private: bool = False) -> Any:
         """The checked copy of `value`, or None. A `private` value is never quoted."""
@@ -124,12 +132,15 @@ class _Walk:
             name = spellings.get(key)
             if name is None:
                 self.fault(_path_to(path, key), "unknown field" + suggestion(str(key), spellings))
+                meant = spellings.get(_nearest(str(key), spellings) or "")
+                if meant and given.keys().isdisjoint((meant, snake_case(meant))):
+                    self.spoilt.add(_path_to(path, meant))
             elif name in members:
                 self.fault(_path_to(path, name), "is given in both spellings")
             elif value is not None or path:  # At the top, None is an attribute that is not set.
                 members[name] = self.value(value, shape.members[name], _path_to(path, name))
         for name in shape.required_members:
-            if name not in members:
+            if name not in members and _path_to(path, name) not in self.spoilt:
                 self.fault(_path_to(path, name), "is required")
         return {name: value for name, value in members.items() if value is not None}
 

@@ -74,16 +74,21 @@ Location: TypeAlias = LocalLocation | S3Location
 
 
 def locate(uri: str) -> Location:
-    """The location that a URI names. ``file://data`` is relative to the working directory."""
+    """The location that a URI names."""
     if uri.startswith(FILE_SCHEME):
-        path = unquote(uri.removeprefix(FILE_SCHEME))
-        if path.startswith("localhost/"):
-            path = path.removeprefix("localhost")
-        return LocalLocation(Path(path).absolute())
+        return LocalLocation(local_path(uri))
     if uri.startswith(S3_SCHEME):
         bucket, _, key = uri.removeprefix(S3_SCHEME).partition("/")
         return S3Location(client_for("s3"), bucket, key)
     raise ValueError(f"{uri!r} must start with {S3_SCHEME} or {FILE_SCHEME}")
+
+
+def local_path(uri: str) -> Path:
+    """The path in a ``file://`` URI. ``file://data`` is relative to the working directory."""
+    path = unquote(uri.removeprefix(FILE_SCHEME))
+    if path.startswith("localhost/"):
+        path = path.removeprefix("localhost")
+    return Path(path).absolute()
 
 
 def path_inside(folder: Path, name: str) -> Path:
