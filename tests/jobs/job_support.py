@@ -109,5 +109,15 @@ def is_gone(pid):
         return True
 
 
+def processes_of(folder):
+    """Every live process that a job recorded under `folder` has started."""
+    return [
+        process
+        for process in psutil.process_iter(["environ", "status"])
+        if str(folder) in (process.info["environ"] or {}).get("SAGEMAKER_BASE_DIR", "")
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+    ]
+
+
 def ferrostep_job(*arguments):
     return subprocess.run([*FERROSTEP, "job", *map(str, arguments)], capture_output=True, text=True)

@@ -5,6 +5,7 @@ import shutil
 
 import boto3
 import pytest
+from botocore.client import BaseClient
 from job_support import HYPERPARAMETERS, IMAGE, TORCH_SCRIPT, fetched
 
 from ferrostep import jobs
@@ -48,12 +49,8 @@ TRUST = {
 }
 
 
-class SentError(BaseException):
-    """Carries the request out of the SDK."""
-
-
 @pytest.fixture
-def train(offline, s3, bucket, source, tmp_path):
+def train(offline, s3, bucket, source, tmp_path, monkeypatch):
     """Returns the request that a ModelTrainer sends."""
     from sagemaker.core.helper.session_helper import Session
     from sagemaker.core.training import configs
@@ -63,15 +60,21 @@ def train(offline, s3, bucket, source, tmp_path):
         s3.put_object(Bucket=bucket, Key=f"train/{name}", Body=b"")
     role = boto3.client("iam").create_role(RoleName=bucket, AssumeRolePolicyDocument=json.dumps(TRUST))
 
-    def intercept(params, **_):
-        raise SentError(params["body"])
+    make_call, sent = BaseClient._make_api_call, []
+
+    def intercept(client, operation, members):  # The SDK makes clients of its own.
+        if operation == "CreateTrainingJob":
+            sent.append(members)
+        if operation == "SimulatePrincipalPolicy":  # moto lacks it.
+            return {"EvaluationResults": []}
+        return make_call(client, operation, members)
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", intercept)
 
     def run(code, hosts=1, packed=False, start=None, **options):
         (source / "train.py").write_text(code)
         (source / "requirements.txt").write_text("--no-index\nnot-a-package")
         folder = shutil.make_archive(tmp_path / "source", "gztar", source) if packed else source
-        session = boto3.Session()
-        session.events.register("before-call.sagemaker.CreateTrainingJob", intercept)
         data = configs.S3DataSource(
             s3_data_type="S3Prefix",
             s3_uri=f"s3://{bucket}/train/",
@@ -80,7 +83,7 @@ def train(offline, s3, bucket, source, tmp_path):
         trainer = ModelTrainer(
             training_image=IMAGE,
             role=role["Role"]["Arn"],
-            sagemaker_session=Session(session, default_bucket=bucket),
+            sagemaker_session=Session(boto3.Session(), default_bucket=bucket),
             source_code=configs.SourceCode(
                 source_dir=str(folder),
                 requirements="requirements.txt",
@@ -89,9 +92,8 @@ def train(offline, s3, bucket, source, tmp_path):
             compute=configs.Compute(instance_type="ml.c5.xlarge", instance_count=hosts),
             **options,
         )
-        with pytest.raises(SentError) as sent:
-            trainer.train([configs.InputData(channel_name="train", data_source=data)], wait=False)
-        request = jobs.CreateTrainingJobRequest.from_json(sent.value.args[0])
+        trainer.train([configs.InputData(channel_name="train", data_source=data)], wait=False)
+        request = jobs.CreateTrainingJobRequest.from_dict(*sent)
         assert plan_sagemaker(request.to_boto3()) == request.to_boto3()
         return request
 

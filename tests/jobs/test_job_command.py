@@ -4,9 +4,16 @@ import json
 import signal
 import subprocess
 
-import psutil
 import pytest
-from job_support import FERROSTEP, archived, eventually, ferrostep_job, host_pids, is_gone
+from job_support import (
+    FERROSTEP,
+    archived,
+    eventually,
+    ferrostep_job,
+    host_pids,
+    is_gone,
+    processes_of,
+)
 
 from ferrostep.jobs import describe_local
 
@@ -88,16 +95,6 @@ def test_a_killed_runner_leaves_a_failed_job_and_no_process(runner):
     assert job["TrainingJobStatus"] == "Failed"
     assert "the runner was killed" in job["FailureReason"]
     assert eventually(lambda: is_gone(pid))
-
-
-def processes_of(tmp_path):
-    """Every live process that a job of this test has started."""
-    return [
-        process
-        for process in psutil.process_iter(["environ", "status"])
-        if str(tmp_path) in (process.info["environ"] or {}).get("SAGEMAKER_BASE_DIR", "")
-        and process.info["status"] != psutil.STATUS_ZOMBIE
-    ]
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,13 @@ def test_metrics_keep_their_last_match(script_job):
     assert all(isinstance(item["Timestamp"], datetime) for item in metrics)
 
 
+def test_a_flood_of_output_reaches_the_logger_whole_and_in_order(script_job, caplog):
+    caplog.set_level(logging.INFO, "ferrostep.jobs")
+    run_local(script_job('print("\\n".join(map(str, range(100_000))))'))
+    lines = "\n".join(text for text in caplog.messages if text.startswith("algo-1 | "))
+    assert lines.splitlines() == [f"algo-1 | {number}" for number in range(100_000)]
+
+
 @pytest.mark.parametrize("compression", ["GZIP", "NONE"])
 def test_the_model_can_be_fetched(script_job, tmp_path, compression):
     output = {"S3OutputPath": (tmp_path / "o t").as_uri(), "CompressionType": compression}

@@ -10,9 +10,11 @@ import pytest
 from job_support import archived, channel, member, write_archive
 
 from ferrostep.cli import main
-from ferrostep.jobs import RequestError, list_local, run_local
+from ferrostep.jobs import CreateTrainingJobRequest, RequestError, list_local, run_local
 from ferrostep.jobs.local import sources
 from ferrostep.jobs.storage.archives import Limits
+
+from support import ROOT
 
 SOURCE, PROGRAM = "sagemaker_submit_directory", "sagemaker_program"
 REPORT = """
@@ -325,3 +327,13 @@ def test_a_model_trainer_request_gets_the_drivers_arguments(model_trainer):
 )
 def test_what_the_drivers_need_an_image_for_is_refused(model_trainer, tmp_path, options, expected):
     assert_refused(model_trainer(**options), expected, tmp_path)
+
+
+def test_the_manual_shows_the_example_whole_and_it_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for name in ("job_script/train.py", "job_script.json"):
+        assert (ROOT / "examples" / name).read_text() in (ROOT / "docs/jobs.md").read_text()
+    request = CreateTrainingJobRequest.read("examples/job_script.json")
+    job = run_local(request.replace(output_data_config={"S3OutputPath": tmp_path.as_uri()}))
+    (accuracy,) = job["FinalMetricDataList"]
+    assert accuracy["Value"] > 0.9

@@ -32,7 +32,10 @@ def aws_errors(subject: str) -> Iterator[None]:
     """Turn boto3's errors into ConnectionError if another try may succeed, or else OSError."""
     core = require("botocore.exceptions", "aws")
     transfers = require("boto3.exceptions", "aws")
+    # A proxy's error page is not the XML that S3 would send.
+    garbled = require("botocore.parsers", "aws").ResponseParserError
     dropped = (
+        garbled,
         core.ConnectionError,
         core.HTTPClientError,
         core.IncompleteReadError,
@@ -40,7 +43,7 @@ def aws_errors(subject: str) -> Iterator[None]:
     )
     try:
         yield
-    except (core.BotoCoreError, core.ClientError, transfers.Boto3Error) as error:
+    except (core.BotoCoreError, core.ClientError, transfers.Boto3Error, garbled) as error:
         status = _reply_of(error).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         passing = (
             isinstance(error, dropped)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._extras import require
-from ..replies import LogLine
+from ..replies import LogLine, Metric
 from ..request.rules import UNFINISHED, Members
 from .records import describe_local, folder_of
 
@@ -38,29 +38,35 @@ class Metrics:
 
     def __init__(self, definitions: Sequence[Members]) -> None:
         self._patterns = [(item["Name"], compile_metric(item["Regex"])) for item in definitions]
-        self._latest: dict[str, dict[str, Any]] = {}
+        self._latest: dict[str, Metric] = {}
 
-    def scan(self, line: str) -> None:
-        """Take any values from one line of output."""
+    def scan(self, lines: Sequence[LogLine]) -> None:
+        """Take any values from new output. Only the last counts, so the search runs backwards."""
         for name, pattern in tuple(self._patterns):
             try:
-                for match in pattern.finditer(line, timeout=_SEARCH_TIMEOUT_SECONDS):
-                    self._take(name, match[1] or "")
+                value = next(_values_backwards(pattern, lines), None)
             except TimeoutError:
                 logger.warning("dropping the metric %s: its expression is too slow", name)
                 self._patterns.remove((name, pattern))
                 self._latest.pop(name, None)
+                continue
+            if value is not None:
+                self._latest[name] = Metric(
+                    MetricName=name, Value=value, Timestamp=datetime.now(UTC)
+                )
 
-    def final(self) -> list[dict[str, Any]]:
+    def final(self) -> list[Metric]:
         """The ``FinalMetricDataList``. JSON cannot hold NaN, so a metric ending so is left out."""
         return [metric for metric in self._latest.values() if math.isfinite(metric["Value"])]
 
-    def _take(self, name: str, text: str) -> None:
-        try:
-            value = float(text)
-        except ValueError:
-            return
-        self._latest[name] = {"MetricName": name, "Value": value, "Timestamp": datetime.now(UTC)}
+
+def _values_backwards(pattern: Any, lines: Sequence[LogLine]) -> Iterator[float]:
+    for line in reversed(lines):
+        for match in reversed([*pattern.finditer(line.text, timeout=_SEARCH_TIMEOUT_SECONDS)]):
+            try:
+                yield float(match[1] or "")
+            except ValueError:
+                continue
 
 
 def log_path(job_folder: Path, host: str) -> Path:
@@ -79,7 +85,7 @@ class LogFollower:
     """Reads what a host appends to its log. Unlike a pipe, a file never blocks the host."""
 
     def __init__(self, path: Path, *, from_start: bool = False) -> None:
-        self._path = path
+        self._path, self._host = path, path.stem
         self._offset = 0 if from_start or not path.exists() else path.stat().st_size
         self._unfinished = b""
 
@@ -94,19 +100,19 @@ class LogFollower:
         self._unfinished = lines.pop() if is_open else b""
         return list(map(self._decode, lines))
 
-    def catch_up(self) -> Iterator[LogLine]:
-        """Every whole line that has been written by now."""
+    def catch_up(self) -> Iterator[list[LogLine]]:
+        """Every whole line that has been written by now, in bounded batches."""
         for _ in range(self._offset, self._path.stat().st_size, _READ_BYTES):
-            yield from self.advance()
+            yield self.advance()
 
-    def finish(self) -> Iterator[LogLine]:
+    def finish(self) -> Iterator[list[LogLine]]:
         """The rest, a last line without a newline included."""
         yield from self.catch_up()
         if self._unfinished:
-            yield self._decode(self._unfinished)
+            yield [self._decode(self._unfinished)]
 
     def _decode(self, line: bytes) -> LogLine:
-        return LogLine(self._path.stem, line.decode(errors="replace").rstrip("\r\n"))
+        return LogLine(self._host, line.decode(errors="replace").rstrip("\r\n"))
 
 
 def logs_local(name: str, *, follow: bool = False) -> Iterator[LogLine]:
@@ -128,7 +134,8 @@ def _lines(name: str, follow: bool) -> Iterator[LogLine]:
         goes_on = follow and describe_local(name)["TrainingJobStatus"] in UNFINISHED
         for path in sorted(folder_of(name).glob("*.log")):
             follower = followers.setdefault(path, LogFollower(path, from_start=True))
-            yield from follower.catch_up() if goes_on else follower.finish()
+            for lines in follower.catch_up() if goes_on else follower.finish():
+                yield from lines
         if not goes_on:
             return
         time.sleep(_FOLLOW_SECONDS)

@@ -5,7 +5,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -37,6 +37,8 @@ _POLL_SECONDS = 0.02
 _MIN_REASON_CHARACTERS = 200
 _MAX_QUOTED_CHARACTERS = 500
 _MIN_SECRET_CHARACTERS = 4  # Hiding each 0 or 1 would leave no message.
+# A log record costs more than printing a line does, so a flood of lines shares records.
+_FLOOD_LINES = 100
 _RETRY_PAUSE_SECONDS = 1.0
 # SIGKILL and SIGTERM, as Popen reports them and as a shell or a handler does.
 _INTERRUPTED_CODES = {-9, -15, 137, 143}
@@ -244,13 +246,15 @@ class _Run:
             while processes.any_alive() and time.monotonic() < kill_time:
                 pause()
         for follower in logs:
-            self.show(follower.finish())
+            for lines in follower.finish():
+                self.show(lines)
         return outcome
 
-    def show(self, lines: Iterable[LogLine]) -> None:
-        for line in lines:
-            logger.info("%s", line)
-            self.metrics.scan(line.text)
+    def show(self, lines: Sequence[LogLine]) -> None:
+        together = _FLOOD_LINES if len(lines) > _FLOOD_LINES else 1
+        for at in range(0, len(lines), together):
+            logger.info("%s", "\n".join(map(str, lines[at : at + together])))
+        self.metrics.scan(lines)
 
     def outcome_of(self, processes: HostProcesses) -> _Outcome | None:
         codes = processes.exit_codes()

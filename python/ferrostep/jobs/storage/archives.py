@@ -41,7 +41,11 @@ def pack(entries: Mapping[str, Path], packed: Path) -> None:
     """Write files and empty folders, by name, as a gzipped tar archive. Links are followed."""
     files = [path for path in entries.values() if path.is_file()]
     level = 1 if not files or _compresses(max(files, key=os.path.getsize)) else 0
-    with tarfile.open(packed, "w:gz", compresslevel=level, dereference=True) as archive:
+    with (
+        packed.open("wb") as file,
+        # Without a name, gzip's header does not record that of a temporary file.
+        tarfile.open("", "w:gz", file, compresslevel=level, dereference=True) as archive,
+    ):
         archive.copybufsize = _BUFFER_BYTES  # type: ignore[attr-defined]
         for name, path in entries.items():
             archive.add(path, name, recursive=False)

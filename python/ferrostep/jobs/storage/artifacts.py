@@ -58,12 +58,14 @@ def merge_folders(folders: Iterable[Path]) -> dict[str, Path]:
 def publish(request: Members, kind: str, entries: Mapping[str, Path], scratch: Path) -> None:
     """Upload files and empty folders as the job's ``model`` or ``output``."""
     destination = artifact_location(request, kind)
-    if _is_compressed(request):
-        packed = scratch / f"{kind}{_ARCHIVE_SUFFIX}"
-        pack(entries, packed)
-        destination.upload(packed)
-    else:
+    if not _is_compressed(request):
         _place(entries, destination)
+    elif isinstance(destination, LocalLocation):
+        with destination.replacement() as packed:
+            pack(entries, packed)
+    else:
+        pack(entries, packed := scratch / f"{kind}{_ARCHIVE_SUFFIX}")
+        destination.upload(packed)
 
 
 def fetch_model(description: Members, folder: str | os.PathLike[str]) -> list[Path]:

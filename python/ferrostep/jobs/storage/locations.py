@@ -57,9 +57,15 @@ class LocalLocation:
 
     def upload(self, source: Path) -> None:
         """Replace this file, atomically, by a copy of `source`."""
+        with self.replacement() as temporary:
+            _copy(source, temporary)
+
+    @contextlib.contextmanager
+    def replacement(self) -> Iterator[Path]:
+        """A temporary file that takes this one's place if the block succeeds."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path) as temporary:
-            _copy(source, temporary.path)
+            yield temporary.path
 
     def make_folder(self) -> None:
         """Create this folder if it is missing."""
