@@ -46,6 +46,8 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=Fal
 model(torch.tensor([float(name)])).backward()
 with open(os.path.join(os.environ["SM_MODEL_DIR"], host), "w") as file:
     file.write(str(model.module.weight.grad.item()))
+del model  # It keeps gloo's threads alive, and they can abort an interpreter that is exiting.
+dist.barrier()
 dist.destroy_process_group()
 """
 
