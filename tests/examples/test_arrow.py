@@ -85,11 +85,10 @@ def test_bad_rows_can_be_skipped():
         assert fs.ExampleSet.from_arrow(table, on_error="skip").embedding.tolist() == [[1], [3]]
 
 
-def test_vectors_are_not_copied():
+def test_shared_vectors_are_not_copied():
     array = normal(10, 4)
-    assert np.shares_memory(
-        fs.ExampleSet.from_arrow(fs.ExampleSet.from_arrays(array).to_arrow()).embedding, array
-    )
+    table = fs.ExampleSet.from_arrays(array, storage="shared").to_arrow()
+    assert np.shares_memory(fs.ExampleSet.from_arrow(table, storage="shared").embedding, array)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -104,7 +103,7 @@ def test_an_arrow_file_of_many_batches_trains_from_its_mapping(writer, tmp_path)
         def private_kb():
             return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
         before = private_kb()
-        data = fs.ExampleSet.read(sys.argv[1])
+        data = fs.ExampleSet.read(sys.argv[1], storage="shared")
         fs.ContinuousTokenizer(1024, 2).train(data, fs.TrainingConfig(num_epochs=1))
         print(len(data), private_kb() - before < 50_000)
     """

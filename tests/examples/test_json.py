@@ -160,7 +160,7 @@ def test_folders_and_lists(tmp_path):
 @pytest.mark.parametrize("name", ["data.jsonl", "data.parquet"])
 def test_a_failed_write_leaves_the_old_file(name, tmp_path):
     array = normal(9000, 8)
-    data = fs.ExampleSet.from_arrays(array)
+    data = fs.ExampleSet.from_arrays(array, storage="shared")
     data.write(tmp_path / name)
     before, array[8000, 1] = (tmp_path / name).read_bytes(), np.nan
     with pytest.raises(ValueError, match=r"row 8000: embedding\[1\]"):

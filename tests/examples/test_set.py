@@ -47,11 +47,11 @@ def test_from_arrays_takes_all_nine_fields():
     assert list(fs.ExampleSet.from_arrays(**columns)) == EXAMPLES
 
 
-def test_from_arrays_does_not_copy(tmp_path):
+def test_shared_arrays_are_not_copied(tmp_path):
     mapped = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (10, 6))
     mapped[:] = normal(10, 6)
     for array in (mapped, mapped[::2, 1:4], normal(10, 6)):
-        data = fs.ExampleSet.from_arrays(array)
+        data = fs.ExampleSet.from_arrays(array, storage="shared")
         assert np.shares_memory(data.embedding, array) and (data.embedding == array).all()
 
 
@@ -65,7 +65,7 @@ def test_from_arrays_converts_the_rest(array):
 
 def test_views_share_their_parents_memory():
     array = np.zeros((10, 2), np.float32)
-    views = fs.ExampleSet.from_arrays(array).filter(min_quality=0.5).split(0.5)
+    views = fs.ExampleSet.from_arrays(array, storage="shared").filter(min_quality=0.5).split(0.5)
     array[:] = 7
     assert all((view.embedding == 7).all() for view in views)
 
@@ -85,7 +85,8 @@ def test_views_share_their_parents_memory():
         ({"weight": [1, np.nan]}, ValueError, "row 1: weight"),
         ({"reward": [None, np.nan]}, ValueError, "row 1: reward"),
         ({"route": ["a"]}, ValueError, "route has 1 rows"),
-        ({"route": [1, 2]}, TypeError, "route"),
+        ({"route": [b"a", b"b"]}, TypeError, "route"),
+        ({"route": [1, 2.5]}, ValueError, "row 1: route: 2.5"),
         ({"tags": ["en", "de"]}, TypeError, "tags"),
     ],
 )

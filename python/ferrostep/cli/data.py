@@ -3,15 +3,19 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from .._files import StrPath, check_output
 from ..examples import ExampleSet
 from ..examples.formats import find_files, format_to_write
+from ..examples.loading import Storage
+from ..examples.selection import FIELDS, VECTOR_FIELDS
 from ..models import load
 from .output import add_json_flag, show
 
-DATA_HELP = ".jsonl or .json (either gzipped), .parquet or .arrow files, or folders of them"
+DATA_HELP = (
+    ".jsonl or .json (either gzipped), .parquet or .arrow files, or folders or patterns of them"
+)
 _MOST_SHOWN = 20
 
 
@@ -27,17 +31,42 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FIELD=NAME",
-        help="the Parquet or Arrow column that holds a field; with no NAME, its default",
+        help="the column or key that holds a field; with no NAME, its default",
+    )
+    parser.add_argument(
+        "--extra",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further column or key to keep; NEW=NAME renames it",
+    )
+    parser.add_argument(
+        "--storage",
+        choices=get_args(Storage),
+        default="auto",
+        help="where the examples are kept; auto is memory while they fit, and otherwise disk",
     )
 
 
-def read_examples(paths: Sequence[StrPath], arguments: argparse.Namespace) -> ExampleSet:
+def read_examples(
+    paths: Sequence[StrPath], arguments: argparse.Namespace, *, inputs_only: bool = False
+) -> ExampleSet:
+    """With `inputs_only`, only the vectors are read, and whatever the options name."""
     if malformed := [pair for pair in arguments.column if "=" not in pair]:
         raise ValueError(f"--column takes FIELD=NAME, got {malformed[0]!r}")
     columns = {
         field: name or None for field, name in (pair.split("=", 1) for pair in arguments.column)
     }
-    return ExampleSet.read(paths, columns=columns, on_error=arguments.on_error)
+    if inputs_only:
+        columns = {field: None for field in FIELDS if field not in VECTOR_FIELDS} | columns
+    extras = {pair.partition("=")[0]: pair.partition("=")[2] or pair for pair in arguments.extra}
+    return ExampleSet.read(
+        paths,
+        columns=columns,
+        extras=extras,
+        storage=arguments.storage,
+        on_error=arguments.on_error,
+    )
 
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,12 +91,12 @@ def _inspect(arguments: argparse.Namespace) -> None:
     if len(arguments.files) == 1 and Path(arguments.files[0]).suffix == ".safetensors":
         model = load(arguments.files[0])
         names = ("input_dim", "embed_dim", "features", "routes", "seed")
-        summary = {
+        summary: dict[str, Any] = {
             "model": type(model).__name__,
             **{name: getattr(model, name) for name in names if hasattr(model, name)},
         }
     else:
-        summary = read_examples(arguments.files, arguments).summary()
+        summary = dict(read_examples(arguments.files, arguments).summary())
         if not arguments.json:
             summary.update(routes=_commonest(summary["routes"]), tags=_commonest(summary["tags"]))
     show(summary, arguments.json)

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use ferrostep_core::adamw::{Dtype, View};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, npy_intp};
 use numpy::prelude::*;
-use numpy::{Element, PY_ARRAY_API, PyArrayDyn, PyUntypedArray};
+use numpy::{Element, PY_ARRAY_API, PyArrayDescr, PyArrayDyn, PyUntypedArray};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -110,24 +110,58 @@ pub unsafe fn borrowed<'py, T: Element>(
     row_stride: Option<usize>,
     is_writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let descr = T::get_dtype(owner.py());
+    let strides = row_stride.map(|stride| [stride, 1].map(|values| values * size_of::<T>()));
+    // SAFETY: the caller's promise.
+    unsafe { borrowed_as(owner, start.cast(), descr, shape, strides, is_writable) }
+}
+
+/// As [`borrowed`], for a type that is only known at run time. `strides` count bytes.
+///
+/// # Safety
+/// As for [`borrowed`].
+pub unsafe fn borrowed_as<'py>(
+    owner: Bound<'py, PyAny>,
+    start: *const u8,
+    descr: Bound<'py, PyArrayDescr>,
+    shape: &[usize],
+    strides: Option<[usize; 2]>,
+    is_writable: bool,
+) -> PyResult<Bound<'py, PyAny>> {
     let py = owner.py();
-    let mut strides =
-        row_stride.map(|stride| [stride, 1].map(|values| (values * size_of::<T>()) as npy_intp));
     // SAFETY: the caller's promise. NumPy only reads the shape, and takes over both references.
     unsafe {
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
             npyffi::get_type_object(py, NpyTypes::PyArray_Type),
-            T::get_dtype(py).into_dtype_ptr(),
+            descr.into_dtype_ptr(),
             shape.len() as c_int,
             shape.as_ptr() as *mut npy_intp,
-            strides.as_mut().map_or(std::ptr::null_mut(), |strides| strides.as_mut_ptr()),
+            strides.as_ref().map_or(std::ptr::null_mut(), |it| it.as_ptr() as *mut npy_intp),
             start as *mut _,
             if is_writable { NPY_ARRAY_WRITEABLE } else { 0 },
             std::ptr::null_mut(),
         );
         let array = Bound::from_owned_ptr_or_err(py, array)?;
         PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr());
+        Ok(array)
+    }
+}
+
+/// A new array of a type of numbers, whose bytes `fill` gets as zeros.
+pub fn filled<'py>(
+    descr: Bound<'py, PyArrayDescr>,
+    shape: &[usize],
+    fill: impl FnOnce(&mut [u8]),
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, len) = (descr.py(), shape.iter().product::<usize>() * descr.itemsize());
+    // SAFETY: NumPy only reads the shape. The array is new, contiguous and `len` bytes long.
+    unsafe {
+        let (ndim, axes) = (shape.len() as c_int, shape.as_ptr() as *mut npy_intp);
+        let array = PY_ARRAY_API.PyArray_Zeros(py, ndim, axes, descr.into_dtype_ptr(), 0);
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        let start = (*npyffi::_PyArray_GET_ITEM_DATA(array.as_ptr().cast())).data;
+        fill(std::slice::from_raw_parts_mut(start.cast(), len));
         Ok(array)
     }
 }

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use ferrostep_core::data::{self, Batching, VectorField};
+use ferrostep_core::data::{self, Batching, Share, VectorField};
 use numpy::PyArray1;
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
 
+use super::set::Examples;
 use crate::arguments::{choice, read};
 use crate::arrays;
 use crate::errors::{OrRaise, detach_if, interruptibly};
-use crate::examples::Examples;
 use crate::records::BatchConfig;
 
 #[pyclass(frozen, module = "ferrostep._core")]
@@ -20,8 +21,15 @@ pub struct Batcher {
     inner: Arc<data::Batcher>,
 }
 
+impl Batcher {
+    pub fn start(&self, py: Python) -> PyResult<data::Epoch> {
+        detach_if(py, self.inner.set().len() > 1 << 14, || self.inner.next_epoch()).or_raise()
+    }
+}
+
 #[pymethods]
 impl Batcher {
+    /// With `is_even`, the config's batch size is each rank's, and the ranks' parts are equal.
     #[new]
     fn new(
         examples: Bound<Examples>,
@@ -30,14 +38,19 @@ impl Batcher {
         sampling: &Bound<PyAny>,
         rank: &Bound<PyAny>,
         world_size: &Bound<PyAny>,
+        is_even: bool,
     ) -> PyResult<Self> {
-        let batching = Batching::new(&config.0, choice("sampling", sampling)?, read("seed", seed)?);
+        let mut batching =
+            Batching::new(&config.0, choice("sampling", sampling)?, read("seed", seed)?);
         let (set, rank, world_size) =
             (examples.get().set.clone(), read("rank", rank)?, read("world_size", world_size)?);
-        let inner = examples
-            .py()
-            .detach(|| data::Batcher::new(set, batching, rank, world_size))
-            .or_raise()?;
+        let mut share = Share::Dealt { rank, world_size };
+        if is_even {
+            batching.batch_size = batching.batch_size.saturating_mul(usize::max(world_size, 1));
+            share = Share::Even { rank, world_size };
+        }
+        let inner =
+            examples.py().detach(|| data::Batcher::sharing(set, batching, share)).or_raise()?;
         Ok(Self { examples: examples.unbind(), inner })
     }
 
@@ -46,9 +59,15 @@ impl Batcher {
     }
 
     fn next_epoch(&self, py: Python) -> PyResult<Epoch> {
-        let inner = detach_if(py, self.inner.set().len() > 1 << 14, || self.inner.next_epoch())
-            .or_raise()?;
-        Ok(Epoch { examples: self.examples.clone_ref(py), inner })
+        Ok(Epoch { examples: self.examples.clone_ref(py), inner: self.start(py)? })
+    }
+
+    fn position(&self) -> (u64, usize) {
+        self.inner.position()
+    }
+
+    fn seek(&self, epoch: &Bound<PyAny>, batch: usize) -> PyResult<()> {
+        self.inner.seek(read("epoch", epoch)?, batch).or_raise()
     }
 
     /// As JSON.
@@ -78,16 +97,23 @@ impl Epoch {
     fn __next__(&mut self, py: Python) -> PyResult<Option<Batch>> {
         let next =
             detach_if(py, self.inner.is_next_long(), || self.inner.next_batch()).or_raise()?;
-        Ok(next.map(|batch| Batch {
-            examples: self.examples.clone_ref(py),
-            source: Source::Gathered(batch),
-            columns: std::array::from_fn(|_| PyOnceLock::new()),
+        Ok(next.map(|mut batch| {
+            let embedding = Lent(batch.embedding_mut().as_mut_ptr());
+            Batch::with(self.examples.clone_ref(py), Source::Gathered(batch, embedding))
         }))
     }
 }
 
+/// A batch's embeddings, borrowed exclusively and once, for NumPy to read and write from then on.
+struct Lent(*mut f32);
+
+// SAFETY: only the address is shared; we never go through it.
+unsafe impl Send for Lent {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Lent {}
+
 enum Source {
-    Gathered(data::Batch),
+    Gathered(data::Batch, Lent),
     /// From a pickle, which holds only the batch's own rows.
     Restored {
         rows: Vec<usize>,
@@ -97,20 +123,31 @@ enum Source {
 
 /// Some examples as NumPy arrays, which are the caller's to keep or change.
 ///
-/// `torch.from_numpy` takes each of them without a copy.
-#[pyclass(frozen, module = "ferrostep")]
+/// `batch["y"]` gives an extra or a field by name. `torch.from_numpy` takes each array without a copy.
+#[pyclass(frozen, mapping, module = "ferrostep")]
 pub struct Batch {
     examples: Py<Examples>,
     source: Source,
     /// Quality, reward, weight, index, activations, attention and route, once asked for. They are
     /// copies, so that keeping one does not keep the far larger embeddings alive.
     columns: [PyOnceLock<Py<PyAny>>; 7],
+    /// The extras, context and tags that have been asked for.
+    others: PyOnceLock<Py<PyDict>>,
 }
 
 impl Batch {
+    fn with(examples: Py<Examples>, source: Source) -> Self {
+        let columns = std::array::from_fn(|_| PyOnceLock::new());
+        Self { examples, source, columns, others: PyOnceLock::new() }
+    }
+
+    fn others<'py>(&self, py: Python<'py>) -> &Bound<'py, PyDict> {
+        self.others.get_or_init(py, || PyDict::new(py).unbind()).bind(py)
+    }
+
     fn rows(&self) -> &[usize] {
         match &self.source {
-            Source::Gathered(batch) => batch.rows(),
+            Source::Gathered(batch, _) => batch.rows(),
             Source::Restored { rows, .. } => rows,
         }
     }
@@ -122,7 +159,7 @@ impl Batch {
         values: fn(&data::Batch) -> &[T],
     ) -> &Py<PyAny> {
         let cell = &self.columns[number];
-        if let (None, Source::Gathered(batch)) = (cell.get(py), &self.source) {
+        if let (None, Source::Gathered(batch, _)) = (cell.get(py), &self.source) {
             let _ = cell.set(py, PyArray1::from_slice(py, values(batch)).into_any().unbind());
         }
         cell.get(py).expect("set above, or on restoring")
@@ -135,22 +172,42 @@ impl Batch {
     }
 }
 
+const ATTRIBUTES: [&str; 8] =
+    ["embedding", "quality", "reward", "weight", "index", "activations", "attention", "route"];
+
+/// Refuses to put any array but the one that is there in a batch.
+fn check_is_own(
+    batch: &Bound<Batch>,
+    name: &str,
+    present: &Bound<PyAny>,
+    value: &Bound<PyAny>,
+) -> PyResult<()> {
+    // Each `embedding` is a new array over the same values.
+    if present.is(value)
+        || name == "embedding" && value.getattr_opt("base")?.is_some_and(|base| base.is(batch))
+    {
+        return Ok(());
+    }
+    Err(PyAttributeError::new_err(format!(
+        "a batch's {name} can be changed in place, but not replaced"
+    )))
+}
+
 #[pymethods]
 impl Batch {
     #[new]
+    #[pyo3(signature = (data, embedding, columns, others = None))]
     fn new(
         py: Python,
         data: &Bound<PyAny>,
         embedding: Py<PyAny>,
         columns: [Option<Py<PyAny>>; 7],
+        others: Option<Py<PyDict>>,
     ) -> PyResult<Self> {
         let examples = data.getattr("_examples")?.cast_into::<Examples>()?;
         let source = Source::Restored { rows: (0..examples.get().set.len()).collect(), embedding };
-        let batch = Self {
-            examples: examples.unbind(),
-            source,
-            columns: std::array::from_fn(|_| PyOnceLock::new()),
-        };
+        let batch = Self::with(examples.unbind(), source);
+        others.map(|others| batch.others.set(py, others));
         for (cell, column) in batch.columns.iter().zip(columns) {
             column.map(|column| cell.set(py, column));
         }
@@ -162,12 +219,12 @@ impl Batch {
     fn embedding<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         match &slf.get().source {
             Source::Restored { embedding, .. } => Ok(embedding.bind(slf.py()).clone()),
-            // SAFETY: while the batch lives, the core neither reads nor writes these values.
-            Source::Gathered(batch) => unsafe {
+            // SAFETY: the values are the batch's own while it lives, and it has lent them for good.
+            Source::Gathered(batch, embedding) => unsafe {
                 arrays::borrowed(
                     slf.clone().into_any(),
-                    batch.embedding().as_ptr(),
-                    &[batch.rows().len(), batch.set().width()],
+                    embedding.0,
+                    &[batch.rows().len(), slf.get().examples.get().set.width()],
                     None,
                     true,
                 )
@@ -230,13 +287,29 @@ impl Batch {
 
     /// `batch.weight *= 2` ends by assigning the array that it has just changed.
     fn __setattr__(slf: &Bound<Self>, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
-        let is_own_embedding = || value.getattr("base").is_ok_and(|base| base.is(slf));
-        if slf.getattr(name)?.is(value) || (name == "embedding" && is_own_embedding()) {
-            return Ok(());
+        check_is_own(slf, name, &slf.getattr(name)?, value)
+    }
+
+    fn __getitem__<'py>(slf: &Bound<'py, Self>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+        let (py, batch, examples) = (slf.py(), slf.get(), slf.get().examples.get());
+        if ATTRIBUTES.contains(&name) {
+            return slf.getattr(name);
         }
-        Err(PyAttributeError::new_err(format!(
-            "a batch's {name} can be changed in place, but not replaced"
-        )))
+        if let Some(known) = batch.others(py).get_item(name)? {
+            return Ok(known);
+        }
+        let column = match examples.set.extra(name).is_none().then(|| name.parse()) {
+            Some(Ok(field)) => {
+                examples.lists_of(py, field, batch.rows().iter().copied())?.into_any()
+            }
+            _ => examples.extra_of(py, examples.named(name)?, batch.rows())?,
+        };
+        batch.others(py).set_item(name, &column).map(|()| column)
+    }
+
+    /// For `batch["y"] *= 2`, as `__setattr__` is.
+    fn __setitem__(slf: &Bound<Self>, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
+        check_is_own(slf, name, &Self::__getitem__(slf, name)?, value)
     }
 
     fn __len__(&self) -> usize {
@@ -255,6 +328,6 @@ impl Batch {
         // The rows alone give the other columns, but not these.
         let _ = (batch.quality(py), batch.reward(py), batch.weight(py), batch.index(py));
         let columns = batch.columns.each_ref().map(|cell| Some(cell.get(py)?.clone_ref(py)));
-        Ok((slf.get_type(), (data, Self::embedding(slf)?, columns)))
+        Ok((slf.get_type(), (data, Self::embedding(slf)?, columns, batch.others(py).clone())))
     }
 }

@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use ferrostep_core::data::{self, Builder, ExampleSet, Filter, JsonLayout, Skipped, VectorField};
-use numpy::{PyArray1, PyReadonlyArray1};
-use pyo3::exceptions::PyIndexError;
+use ferrostep_core::data::{
+    self, Builder, ExampleSet, Extra, Filter, JsonLayout, Kind, Lengths, ListField, VectorField,
+};
+use numpy::{PyArray1, PyArrayDescr, PyReadonlyArray1};
+use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 
-use super::columns;
+use super::columns::{self, FlatExtra};
+use super::labels::{label_names, route_name};
 use crate::arguments::{choice, read};
 use crate::arrays;
 use crate::errors::{OrRaise, detach_if, interruptibly, wrong_type};
@@ -28,11 +31,18 @@ impl From<ExampleSet> for Examples {
     }
 }
 
-/// The set, how many rows were skipped, and why.
-type Loaded = (Examples, usize, Vec<String>);
-
-fn loaded((set, skipped): (ExampleSet, Skipped)) -> Loaded {
-    (set.into(), skipped.count, skipped.reasons)
+/// NumPy's type for an extra of numbers, and its shape on so many rows.
+fn layout<'py>(
+    py: Python<'py>,
+    extra: &Extra,
+    rows: usize,
+) -> PyResult<Option<(Bound<'py, PyArrayDescr>, Vec<usize>)>> {
+    let Kind::Numbers(number, shape) = &extra.kind else { return Ok(None) };
+    if number.family == data::Family::Bfloat {
+        // NumPy knows the name only once this is loaded, which a file's reader may not have done.
+        py.import("ml_dtypes")?;
+    }
+    Ok(Some((PyArrayDescr::new(py, number.to_string())?, [&[rows], &shape[..]].concat())))
 }
 
 impl Examples {
@@ -42,10 +52,47 @@ impl Examples {
         rows: impl ExactSizeIterator<Item = usize>,
     ) -> PyResult<Bound<'py, PyList>> {
         let names = self.set.annotations().routes.iter();
+        if names.len() > self.set.len() {
+            return PyList::new(py, rows.map(|row| self.set.route(row)));
+        }
         let strings = self
             .route_strings
             .get_or_init(|| names.map(|name| PyString::new(py, name).unbind()).collect());
         PyList::new(py, rows.map(|row| strings.get(self.set.scalars(row).route as usize)))
+    }
+
+    pub fn lists_of<'py>(
+        &self,
+        py: Python<'py>,
+        field: ListField,
+        rows: impl ExactSizeIterator<Item = usize>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, rows.map(|row| Vec::from_iter(self.set.list(field, row))))
+    }
+
+    pub fn named(&self, name: &str) -> PyResult<&Extra> {
+        self.set.extra(name).ok_or_else(|| {
+            let extras = self.extras();
+            PyKeyError::new_err(format!(
+                "{name:?} is neither a field nor among the extras {extras:?}"
+            ))
+        })
+    }
+
+    /// The rows' values of an extra: a new array, or for text a list.
+    pub fn extra_of<'py>(
+        &self,
+        py: Python<'py>,
+        extra: &Extra,
+        rows: &[usize],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let Some((descr, shape)) = layout(py, extra, rows.len())? else {
+            let text = |&row: &usize| self.set.extra_bytes(extra, row).map(String::from_utf8_lossy);
+            return PyList::new(py, rows.iter().map(text)).map(Bound::into_any);
+        };
+        arrays::filled(descr, &shape, |out| {
+            detach_if(py, out.len() > 1 << 20, || self.set.gather_extra(extra, rows, out));
+        })
     }
 
     /// The rows' vectors as a matrix, if they have one length.
@@ -87,13 +134,13 @@ impl Examples {
     /// A read-only view where the column lies in memory as one matrix, otherwise a copy.
     fn column<'py>(slf: &Bound<'py, Self>, field: VectorField) -> PyResult<Bound<'py, PyAny>> {
         let set = &slf.get().set;
-        match set.embedding_matrix().filter(|_| field == VectorField::Embedding) {
+        match set.matrix(field) {
             // SAFETY: the class is frozen, so it keeps this matrix alive.
-            Some((values, stride)) => unsafe {
+            Some((values, width, stride)) => unsafe {
                 arrays::borrowed(
                     slf.clone().into_any(),
                     values.as_ptr(),
-                    &[set.len(), set.width()],
+                    &[set.len(), width],
                     Some(stride),
                     false,
                 )
@@ -103,7 +150,7 @@ impl Examples {
     }
 
     /// Negative numbers count from the end.
-    fn row(&self, index: i64) -> PyResult<usize> {
+    pub fn row(&self, index: i64) -> PyResult<usize> {
         let rows = self.set.len();
         let row = usize::try_from(if index < 0 { index + rows as i64 } else { index })
             .ok()
@@ -146,20 +193,10 @@ impl Examples {
     }
 
     #[staticmethod]
-    fn empty(width: usize) -> Self {
-        ExampleSet::empty(width).into()
-    }
-
-    #[staticmethod]
-    fn read_json(py: Python, paths: Vec<PathBuf>, on_error: &Bound<PyAny>) -> PyResult<Loaded> {
-        let on_error = choice("on_error", on_error)?;
-        interruptibly(py, |poll| data::read_json(&paths, on_error, poll)).map(loaded)
-    }
-
-    #[staticmethod]
-    fn from_columns(py: Python, flat: columns::Flat, on_error: &Bound<PyAny>) -> PyResult<Loaded> {
-        let (columns, on_error) = (flat.to_columns()?, choice("on_error", on_error)?);
-        interruptibly(py, |poll| ExampleSet::from_columns(columns, on_error, poll)).map(loaded)
+    #[pyo3(signature = (width, extras = Vec::new()))]
+    fn empty(width: usize, extras: Vec<FlatExtra>) -> PyResult<Self> {
+        let extras = extras.iter().map(FlatExtra::borrow).collect::<PyResult<_>>()?;
+        Ok(ExampleSet::empty_with(width, extras).into())
     }
 
     #[staticmethod]
@@ -167,6 +204,90 @@ impl Examples {
         ExampleSet::concat(&parts.iter().map(|part| part.get().set.clone()).collect::<Vec<_>>())
             .or_raise()
             .map(Self::from)
+    }
+
+    fn with_outcomes(
+        &self,
+        outcomes: Vec<(Bound<PyAny>, PyReadonlyArray1<f32>)>,
+    ) -> PyResult<Self> {
+        let mut named = Vec::new();
+        for (route, rewards) in &outcomes {
+            let name = route_name(route)?.ok_or_else(|| wrong_type("route", "a name", route))?;
+            named.push((name, rewards.as_slice()?));
+        }
+        self.set.with_outcomes(&named).or_raise().map(Self::from)
+    }
+
+    /// The width that every row has, 0 if they differ, or none if no row has the vector.
+    fn own_width(&self, field: &Bound<PyAny>) -> PyResult<Option<usize>> {
+        Ok(match self.set.lengths(choice("field", field)?) {
+            Lengths::Absent => None,
+            Lengths::Ragged => Some(0),
+            Lengths::Uniform(width) => Some(width),
+        })
+    }
+
+    /// Whether any row has the vector, here or in the set that this is a view of.
+    fn stores(&self, field: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(self.set.stores(choice("field", field)?))
+    }
+
+    /// Whether the embeddings lie in memory as one matrix with no gaps.
+    fn is_contiguous(&self) -> bool {
+        self.set.embedding_matrix().is_some_and(|(_, stride)| stride == self.set.width())
+    }
+
+    /// Whether any row has a route, here or in the set that this is a view of.
+    fn has_routes(&self) -> bool {
+        self.set.annotations().routes.iter().len() > 0
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.set.row_bytes()
+    }
+
+    fn check(&self, py: Python, start: usize, stop: usize) -> PyResult<()> {
+        py.detach(|| self.set.check(start..stop.min(self.set.len()))).or_raise()
+    }
+
+    fn extras(&self) -> Vec<&str> {
+        self.set.extras().iter().map(|extra| extra.name.as_str()).collect()
+    }
+
+    /// A list for text. Numbers are a read-only view where they lie end to end, otherwise a copy.
+    fn extra<'py>(slf: &Bound<'py, Self>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+        let (py, examples, rows) = (slf.py(), slf.get(), slf.get().set.len());
+        let extra = examples.named(name)?;
+        match examples.set.extra_block(extra).zip(layout(py, extra, rows)?) {
+            // SAFETY: the class is frozen, so it keeps these bytes alive, and they fill the shape.
+            Some((bytes, (descr, shape))) => unsafe {
+                arrays::borrowed_as(
+                    slf.clone().into_any(),
+                    bytes.as_ptr(),
+                    descr,
+                    &shape,
+                    None,
+                    false,
+                )
+            },
+            None => examples.extra_of(py, extra, &Vec::from_iter(0..rows)),
+        }
+    }
+
+    /// As `extra`, but text comes as its bytes, their offsets, and which rows have any.
+    fn flat_extra<'py>(slf: &Bound<'py, Self>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+        match slf.get().named(name)? {
+            Extra { kind: Kind::Numbers(..), .. } => Self::extra(slf, name),
+            text => columns::ragged(slf.py(), slf.get().set.flat_extra(text).or_raise()?),
+        }
+    }
+
+    fn lists<'py>(&self, py: Python<'py>, field: &Bound<PyAny>) -> PyResult<Bound<'py, PyList>> {
+        self.lists_of(py, choice("field", field)?, 0..self.set.len())
+    }
+
+    fn slice(&self, start: usize, stop: usize) -> Self {
+        self.set.slice(start..stop).into()
     }
 
     fn to_columns<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyDict>> {
@@ -234,8 +355,8 @@ impl Examples {
         mask: Option<PyReadonlyArray1<bool>>,
     ) -> PyResult<Self> {
         let [tags, context, routes] = &labels;
-        let (tags, context, routes): (Vec<String>, Vec<String>, Option<Vec<String>>) =
-            (read("tags", tags)?, read("context", context)?, read("route", routes)?);
+        let (tags, context) = (label_names("tags", tags)?, label_names("context", context)?);
+        let routes = (!routes.is_none()).then(|| label_names("route", routes)).transpose()?;
         let filter = Filter {
             tags: &tags,
             context: &context,

@@ -5,11 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::gather::STREAMS;
-use super::{Batching, ExampleSet, Sampler, Share, VectorField};
+use super::slab::{Batch, Slab};
+use super::{Batching, ExampleSet, Sampler, Share};
 use crate::error::{ensure, invalid};
-use crate::runtime::memory::{self, Aligned};
-use crate::runtime::parallel::{self, Disjoint};
 use crate::{Poll, Result};
 
 /// Small batches are gathered several at a time, so that threads and prefetching pay. A batch that
@@ -21,11 +19,15 @@ const STATE_VERSION: u64 = 1;
 /// A position in the sequence of batches, and what that sequence depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BatcherState {
+    /// The format of this record.
     pub version: u64,
+    /// The epoch, from 0.
     pub epoch: u64,
     /// How many of the epoch's batches have been handed out.
     pub batch: usize,
+    /// The set's fingerprint.
     pub data: String,
+    /// The settings.
     #[serde(flatten)]
     pub batching: Batching,
 }
@@ -40,14 +42,7 @@ struct Cursor {
     latest: u64,
 }
 
-/// The arrays of some consecutive batches.
-struct Slab {
-    embedding: Aligned<f32>,
-    /// Quality, reward and weight, one whole column after another.
-    scalars: Aligned<f32>,
-    index: Vec<i64>,
-}
-
+/// Gives epoch after epoch of one set.
 pub struct Batcher {
     set: ExampleSet,
     sampler: Sampler,
@@ -58,13 +53,19 @@ pub struct Batcher {
 }
 
 impl Batcher {
+    /// For one of `world_size` processes that deal out each batch.
     pub fn new(
         set: ExampleSet,
         batching: Batching,
         rank: usize,
         world_size: usize,
     ) -> Result<Arc<Self>> {
-        let sampler = Sampler::new(&set, batching, Share::Dealt { rank, world_size })?;
+        Self::sharing(set, batching, Share::Dealt { rank, world_size })
+    }
+
+    /// For a process that has this share of each batch.
+    pub fn sharing(set: ExampleSet, batching: Batching, share: Share) -> Result<Arc<Self>> {
+        let sampler = Sampler::new(&set, batching, share)?;
         Ok(Arc::new(Self {
             set,
             sampler,
@@ -74,10 +75,12 @@ impl Batcher {
         }))
     }
 
+    /// The examples.
     pub fn set(&self) -> &ExampleSet {
         &self.set
     }
 
+    /// What decides the order.
     pub fn sampler(&self) -> &Sampler {
         &self.sampler
     }
@@ -107,13 +110,31 @@ impl Batcher {
         })
     }
 
+    /// The epoch, and how many of its batches have been handed out.
+    pub fn position(&self) -> (u64, usize) {
+        let cursor = self.cursor();
+        (cursor.epoch, cursor.batch)
+    }
+
+    /// Makes the next [`Epoch`] start at this position.
+    pub fn seek(&self, epoch: u64, batch: usize) -> Result<()> {
+        ensure!(
+            batch <= self.sampler.batches(),
+            "the saved batch, {batch}, is past the end of an epoch"
+        );
+        let mut cursor = self.cursor();
+        *cursor = Cursor { epoch, batch, is_started: false, latest: cursor.latest + 1 };
+        Ok(())
+    }
+
+    /// The position, with what it depends on. The first call reads the whole set.
     pub fn state(&self, poll: Poll) -> Result<BatcherState> {
         let data = match self.fingerprint.get() {
             Some(known) => known.clone(),
             None => self.set.fingerprint(poll)?,
         };
         let data = self.fingerprint.get_or_init(|| data).clone();
-        let Cursor { epoch, batch, .. } = *self.cursor();
+        let (epoch, batch) = self.position();
         Ok(BatcherState {
             version: STATE_VERSION,
             epoch,
@@ -136,62 +157,26 @@ impl Batcher {
         }
         let BatcherState { epoch, batch, .. } =
             serde_json::from_value(saved).map_err(unreadable)?;
-        ensure!(
-            batch <= self.sampler.batches(),
-            "the saved batch, {batch}, is past the end of an epoch"
-        );
-        let mut cursor = self.cursor();
-        *cursor = Cursor { epoch, batch, is_started: false, latest: cursor.latest + 1 };
-        Ok(())
+        self.seek(epoch, batch)
     }
 
     fn free_slab(&self, rows: usize) -> Result<Arc<Slab>> {
         let mut slabs = self.slabs.lock().expect("held only to move slabs");
         let is_free =
-            |slab: &mut Arc<Slab>| Arc::get_mut(slab).is_some_and(|slab| slab.index.len() >= rows);
+            |slab: &mut Arc<Slab>| Arc::get_mut(slab).is_some_and(|slab| slab.capacity() >= rows);
         if let Some(at) = slabs.iter_mut().rposition(is_free) {
             return Ok(slabs.remove(at));
         }
         if slabs.len() > 2 {
             slabs.remove(0);
         }
-        let embedding = Aligned::zeroed(rows.saturating_mul(self.set.width()))?;
-        Ok(Arc::new(Slab {
-            embedding,
-            scalars: Aligned::zeroed(3 * rows)?,
-            index: memory::zeroed(rows)?,
-        }))
+        Slab::new(rows, self.set.width()).map(Arc::new)
     }
 
     fn gather(&self, rows: &[usize]) -> Result<Arc<Slab>> {
         let mut shared = self.free_slab(rows.len())?;
         let slab = Arc::get_mut(&mut shared).expect("no batch refers to a free slab");
-        let (set, width, capacity) = (&self.set, self.set.width(), slab.index.len());
-        let (embedding, scalars, index) = (
-            Disjoint::new(&mut slab.embedding),
-            Disjoint::new(&mut slab.scalars),
-            Disjoint::new(&mut slab.index),
-        );
-        let (task, keeps_weights) =
-            (ExampleSet::rows_per_task(width), !self.sampler.applies_weights());
-        let task = if width < 64 { task / 2 } else { (task * 2).next_multiple_of(STREAMS) };
-        parallel::for_each(rows.len().div_ceil(task), |number| {
-            let start = number * task;
-            let (rows, len) = (&rows[start..], task.min(rows.len() - start));
-            // SAFETY: each task takes its own rows of each column.
-            let (embedding, [quality, reward, weight], index) = unsafe {
-                let columns = [0, 1, 2].map(|column| scalars.slice(column * capacity + start, len));
-                (embedding.slice(start * width, len * width), columns, index.slice(start, len))
-            };
-            rows[..len].iter().for_each(|&row| memory::prefetch(set.scalars(row)));
-            set.copy_rows(VectorField::Embedding, rows, 0, width, embedding);
-            for (at, &row) in rows[..len].iter().enumerate() {
-                let scalars = set.scalars(row);
-                (quality[at], reward[at], index[at]) =
-                    (scalars.quality, scalars.get_reward(), row as i64);
-                weight[at] = if keeps_weights { scalars.weight } else { 1.0 };
-            }
-        });
+        slab.fill(&self.set, rows, !self.sampler.applies_weights());
         self.slabs.lock().expect("held only to move slabs").push(Arc::clone(&shared));
         Ok(shared)
     }
@@ -218,6 +203,7 @@ impl Epoch {
         self.gathered.as_ref().is_some_and(|(_, batches)| batches.contains(&self.next))
     }
 
+    /// The next batch, or none at the epoch's end.
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
         let (batcher, sampler) = (&*self.batcher, &self.batcher.sampler);
         let is_over = self.next >= sampler.batches();
@@ -247,59 +233,8 @@ impl Epoch {
         let span = sampler.span(self.next..self.next + 1);
         self.next += 1;
         let first = span.start - sampler.span(batches.clone()).start;
-        Ok(Some(Batch {
-            batcher: Arc::clone(&self.batcher),
-            order: Arc::clone(&self.order),
-            span,
-            slab: Arc::clone(slab),
-            first,
-        }))
-    }
-}
-
-/// Some rows, gathered. Their arrays are not touched again while the batch or a clone lives.
-#[derive(Clone)]
-pub struct Batch {
-    batcher: Arc<Batcher>,
-    order: Arc<Vec<usize>>,
-    span: Range<usize>,
-    slab: Arc<Slab>,
-    /// The batch's first row in the slab.
-    first: usize,
-}
-
-impl Batch {
-    pub fn set(&self) -> &ExampleSet {
-        &self.batcher.set
-    }
-
-    /// The batch's rows in [`set`](Self::set).
-    pub fn rows(&self) -> &[usize] {
-        &self.order[self.span.clone()]
-    }
-
-    pub fn embedding(&self) -> &[f32] {
-        let width = self.set().width();
-        &self.slab.embedding[self.first * width..][..self.span.len() * width]
-    }
-
-    fn scalars(&self, column: usize) -> &[f32] {
-        &self.slab.scalars[column * self.slab.index.len() + self.first..][..self.span.len()]
-    }
-
-    pub fn quality(&self) -> &[f32] {
-        self.scalars(0)
-    }
-
-    pub fn reward(&self) -> &[f32] {
-        self.scalars(1)
-    }
-
-    pub fn weight(&self) -> &[f32] {
-        self.scalars(2)
-    }
-
-    pub fn index(&self) -> &[i64] {
-        &self.slab.index[self.first..][..self.span.len()]
+        let order = Arc::clone(&self.order);
+        // SAFETY: `next` has moved on, so no other batch gets these rows of the slab.
+        Ok(Some(unsafe { Batch::new(order, span, Arc::clone(slab), first) }))
     }
 }

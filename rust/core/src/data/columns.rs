@@ -1,25 +1,60 @@
-//! The nine fields of many examples, column by column.
+//! The fields and extras of many examples, column by column.
 
-use super::{Labels, Names, Vectors};
-use crate::error::{choice, ensure, invalid};
-use crate::records::{check_finite, check_scalars, check_width};
-use crate::runtime::memory;
-use crate::{Error, Result};
+use super::buffer::Values;
+use super::column::Column;
+use super::extras::Extra;
+use super::labels::Names;
+use crate::Result;
+use crate::error::{choice, ensure};
+use crate::records::{Field, Numbers, check_vector};
 
+/// The route code of a row that has none.
 pub const NO_ROUTE: u32 = u32::MAX;
+
+choice! {
+    /// One of an example's three vectors.
+    VectorField for "the vector field" {
+        /// The input vector.
+        Embedding = "embedding",
+        /// The activations, for which the embedding stands in.
+        Activations = "activations",
+        /// The attention, for which 64 values of 1/64 stand in.
+        Attention = "attention",
+    }
+}
+
+choice! {
+    /// One of an example's two lists of labels.
+    ListField for "the list field" {
+        /// The context.
+        Context = "context",
+        /// The tags.
+        Tags = "tags",
+    }
+}
 
 /// A row's small fields, together so that a shuffled batch pays one cache miss for them.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Scalars {
+    /// From 0 to 1.
     pub quality: f32,
     /// NaN where the row has none.
     pub reward: f32,
+    /// 0 or more.
     pub weight: f32,
+    /// A code of [`Annotations::routes`], or [`NO_ROUTE`].
     pub route: u32,
 }
 
 impl Scalars {
+    #[inline]
+    pub(super) fn new(numbers: Numbers, route: u32) -> Result<Self> {
+        let (quality, reward, weight) = numbers.settle()?;
+        Ok(Self { quality, reward: reward.unwrap_or(f32::NAN), weight, route })
+    }
+
+    /// The reward, if the row has one.
     pub fn own_reward(&self) -> Option<f32> {
         (!self.reward.is_nan()).then_some(self.reward)
     }
@@ -30,36 +65,45 @@ impl Scalars {
     }
 }
 
-/// Every field but the vectors.
+/// The rows' numbers and routes.
 #[derive(Clone, Default)]
 pub struct Annotations {
-    pub scalars: Vec<Scalars>,
+    pub(super) scalars: Values<Scalars>,
+    /// The names behind the rows' route codes. A view may not use all of them.
     pub routes: Names,
-    pub context: Labels,
-    pub tags: Labels,
 }
 
-impl Annotations {
-    pub(super) fn append(&mut self, other: &Self) -> Result<()> {
-        self.context.append(self.scalars.len(), &other.context);
-        self.tags.append(self.scalars.len(), &other.tags);
-        let ours = self.routes.intern_all(other.routes.iter());
-        let recode = |row: &Scalars| Scalars {
-            route: *ours.get(row.route as usize).unwrap_or(&NO_ROUTE),
-            ..*row
-        };
-        memory::reserve(&mut self.scalars, other.scalars.len())?;
-        self.scalars.extend(other.scalars.iter().map(recode));
-        Ok(())
+/// Gives another set's route codes their codes among some names, which grow only by those used.
+pub(super) struct Recoder<'a> {
+    theirs: &'a Names,
+    known: Vec<u32>,
+}
+
+impl<'a> Recoder<'a> {
+    pub fn new(theirs: &'a Names, rows: usize) -> Self {
+        // A few rows of a set with many routes are not worth a table of them all.
+        Self { theirs, known: vec![NO_ROUTE; theirs.iter().len().min(16 * rows)] }
+    }
+
+    #[inline]
+    pub fn recode(&mut self, code: u32, ours: &mut Names) -> u32 {
+        let mut look_up = || self.theirs.get(code).map_or(NO_ROUTE, |name| ours.intern(name));
+        let Some(known) = self.known.get_mut(code as usize) else { return look_up() };
+        if *known == NO_ROUTE {
+            *known = look_up();
+        }
+        *known
     }
 }
 
 #[derive(Clone, Default)]
-pub struct Columns {
-    pub embedding: Vectors,
-    pub activations: Vectors,
-    pub attention: Vectors,
+pub(super) struct Columns {
+    /// By [`VectorField`].
+    pub vectors: [Column<f32>; 3],
+    /// By [`ListField`]. An empty list is absent.
+    pub lists: [Column<u8>; 2],
     pub annotations: Annotations,
+    pub extras: Vec<Extra>,
 }
 
 pub(super) fn check_same_width(width: usize, expected: usize) -> Result<()> {
@@ -68,64 +112,18 @@ pub(super) fn check_same_width(width: usize, expected: usize) -> Result<()> {
 }
 
 impl Columns {
-    pub(super) fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.annotations.scalars.len()
     }
 
-    pub(super) fn append(&mut self, other: &Self) -> Result<()> {
-        self.embedding.append(&other.embedding);
-        self.activations.append(&other.activations);
-        self.attention.append(&other.attention);
-        self.annotations.append(&other.annotations)
-    }
-
-    /// Checks one row, and returns its embedding's width.
-    pub(super) fn check_row(&self, row: usize, expected_width: Option<usize>) -> Result<usize> {
-        let width = self.embedding.get(row).ok_or_else(|| invalid!("embedding is null"))?.len();
+    /// Checks what a host may have lent of one row, and returns its embedding's width.
+    #[inline]
+    pub fn check_row(&self, row: usize, expected_width: Option<usize>) -> Result<usize> {
+        let width = Field::Embedding.required(self.vectors[0].get(row))?.len();
         check_same_width(width, expected_width.unwrap_or(width))?;
-        for (field, column) in [
-            ("embedding", &self.embedding),
-            ("activations", &self.activations),
-            ("attention", &self.attention),
-        ] {
-            if let Some(vector) = column.get(row) {
-                check_width(field, vector.len())?;
-                check_finite(field, vector)?;
-            }
+        for (field, column) in VectorField::ALL.iter().zip(&self.vectors) {
+            column.get(row).map_or(Ok(()), |vector| check_vector(field.name(), vector))?;
         }
-        let scalars = &self.annotations.scalars[row];
-        check_scalars(scalars.quality, scalars.own_reward(), scalars.weight).map(|()| width)
-    }
-}
-
-choice! {
-    /// What to do about a bad example.
-    OnError for "on_error" {
-        Raise = "raise",
-        Skip = "skip",
-    }
-}
-
-/// The examples that were left out.
-#[derive(Clone, Debug, Default)]
-pub struct Skipped {
-    pub count: usize,
-    /// Where and why, for the first [`Skipped::MAX_REASONS`].
-    pub reasons: Vec<String>,
-}
-
-impl Skipped {
-    pub const MAX_REASONS: usize = 1000;
-
-    /// Notes a bad example, or returns its error.
-    pub(super) fn handle(&mut self, on_error: OnError, error: Error) -> Result<()> {
-        if on_error == OnError::Raise {
-            return Err(error);
-        }
-        self.count += 1;
-        if self.reasons.len() < Self::MAX_REASONS {
-            self.reasons.push(error.to_string());
-        }
-        Ok(())
+        self.extras.iter().try_for_each(|extra| extra.check_row(row)).map(|()| width)
     }
 }

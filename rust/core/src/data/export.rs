@@ -1,50 +1,52 @@
 //! A set's columns in Arrow's flat layout, for hosts.
 
-use super::{ExampleSet, Labels, Names, VectorField};
+use bytemuck::Pod;
+
+use super::columns::{ListField, Recoder, VectorField};
+use super::extras::Extra;
+use super::labels::Names;
+use super::set::ExampleSet;
 use crate::Result;
 use crate::runtime::memory;
 
-pub enum FlatVectors {
-    /// No row has the vector.
-    Absent,
-    /// Every row has one of this width; [`ExampleSet::gather`] gives them.
-    Uniform(usize),
-    Ragged {
-        values: Vec<f32>,
-        offsets: Vec<i64>,
-        present: Vec<bool>,
-    },
+/// Rows of any length, end to end.
+pub struct Ragged<T> {
+    /// The rows' values.
+    pub values: Vec<T>,
+    /// Where each row starts, and where the last ends.
+    pub offsets: Vec<i64>,
+    /// Which rows are not null.
+    pub present: Vec<bool>,
 }
 
-/// Only the names that the set's own rows use.
-pub struct FlatLabels<'a> {
-    pub names: Vec<&'a str>,
-    /// Positions in `names`, or −1 for none.
-    pub codes: Vec<i32>,
-}
-
-impl<'a> FlatLabels<'a> {
-    fn new(names: &'a Names, codes: impl Iterator<Item = u32>) -> Self {
-        let (mut used, mut recoded) = (Vec::new(), vec![None; names.iter().len()]);
-        let recode = |code: u32| match recoded.get_mut(code as usize) {
-            Some(new) => *new.get_or_insert_with(|| {
-                used.push(names.get(code).expect("in range"));
-                used.len() as i32 - 1
-            }),
-            None => -1,
-        };
-        let codes = codes.map(recode).collect();
-        Self { names: used, codes }
+impl<T: Pod> Ragged<T> {
+    /// Copies the rows, which it goes through several times.
+    pub fn new<'a>(rows: impl Iterator<Item = Option<&'a [T]>> + Clone) -> Result<Self> {
+        let offsets = offsets(rows.clone().map(|row| row.map_or(0, <[T]>::len)));
+        let mut values = Vec::new();
+        memory::reserve(&mut values, offsets[offsets.len() - 1] as usize)?;
+        rows.clone().flatten().for_each(|row| values.extend_from_slice(row));
+        Ok(Self { values, offsets, present: rows.map(|row| row.is_some()).collect() })
     }
 }
 
-/// The name of each code, end to end, and their offsets. A code with no name gives an empty one.
-pub fn spell_out(names: &[impl AsRef<str>], codes: &[i32]) -> Result<(Vec<u8>, Vec<i64>)> {
-    let name = |&code: &i32| names.get(code as usize).map_or("", AsRef::as_ref);
-    let (mut text, offsets) = (Vec::new(), offsets(codes.iter().map(|code| name(code).len())));
-    memory::reserve(&mut text, offsets[codes.len()] as usize)?;
-    codes.iter().for_each(|code| text.extend_from_slice(name(code).as_bytes()));
-    Ok((text, offsets))
+/// How the rows of a vector column compare.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lengths {
+    /// No row has the vector.
+    Absent,
+    /// Every row has one of this width.
+    Uniform(usize),
+    /// The rows differ.
+    Ragged,
+}
+
+/// Labels as positions among those that the set's own rows use.
+pub struct FlatLabels {
+    /// The distinct labels.
+    pub names: Names,
+    /// Positions in `names`, or −1 for none.
+    pub codes: Vec<i32>,
 }
 
 fn offsets(lengths: impl Iterator<Item = usize>) -> Vec<i64> {
@@ -57,44 +59,52 @@ fn offsets(lengths: impl Iterator<Item = usize>) -> Vec<i64> {
 }
 
 impl ExampleSet {
-    /// The rows' own vectors, with no fallback.
-    pub fn flat_vectors(&self, field: VectorField) -> Result<FlatVectors> {
+    /// How the rows' own vectors compare, with no fallback.
+    pub fn lengths(&self, field: VectorField) -> Lengths {
         if field == VectorField::Embedding {
-            return Ok(FlatVectors::Uniform(self.width()));
+            return Lengths::Uniform(self.width());
         }
-        if self.column(field).is_absent() {
-            return Ok(FlatVectors::Absent);
+        if !self.stores(field) {
+            return Lengths::Absent;
         }
-        let vectors = || (0..self.len()).map(|row| self.own_vector(field, row));
-        let first = vectors().next().flatten().map(<[f32]>::len);
-        if vectors().all(|vector| vector.map(<[f32]>::len) == first) {
-            return Ok(first.map_or(FlatVectors::Absent, FlatVectors::Uniform));
+        let mut lengths = (0..self.len()).map(|row| self.own_vector(field, row).map(<[f32]>::len));
+        let first = lengths.next().flatten();
+        if lengths.all(|length| length == first) {
+            return first.map_or(Lengths::Absent, Lengths::Uniform);
         }
-        let offsets = offsets(vectors().map(|vector| vector.map_or(0, <[f32]>::len)));
-        let mut values = Vec::new();
-        memory::reserve(&mut values, offsets[self.len()] as usize)?;
-        vectors().flatten().for_each(|vector| values.extend_from_slice(vector));
-        Ok(FlatVectors::Ragged {
-            values,
-            offsets,
-            present: vectors().map(|vector| vector.is_some()).collect(),
-        })
+        Lengths::Ragged
     }
 
-    pub fn flat_routes(&self) -> FlatLabels<'_> {
-        FlatLabels::new(
-            &self.annotations().routes,
-            (0..self.len()).map(|row| self.scalars(row).route),
-        )
+    /// The rows' own vectors.
+    pub fn flat_vectors(&self, field: VectorField) -> Result<Ragged<f32>> {
+        Ragged::new((0..self.len()).map(|row| self.own_vector(field, row)))
     }
 
-    /// The set's rows of its own tags or context, and their offsets. None if all are empty.
-    pub fn flat_lists<'a>(&self, labels: &'a Labels) -> Option<(FlatLabels<'a>, Vec<i64>)> {
-        if labels.names.iter().len() == 0 {
+    /// The bytes of an extra's rows.
+    pub fn flat_extra(&self, extra: &Extra) -> Result<Ragged<u8>> {
+        Ragged::new((0..self.len()).map(|row| self.extra_bytes(extra, row)))
+    }
+
+    /// The rows' routes.
+    pub fn flat_routes(&self) -> FlatLabels {
+        let mut names = Names::default();
+        let mut recoder = Recoder::new(&self.annotations().routes, self.len());
+        let code = |row| recoder.recode(self.scalars(row).route, &mut names) as i32;
+        let codes = (0..self.len()).map(code).collect();
+        FlatLabels { names, codes }
+    }
+
+    /// The rows' tags or context, and their offsets. None if all are empty.
+    pub fn flat_lists(&self, field: ListField) -> Option<(FlatLabels, Vec<i64>)> {
+        if self.columns().lists[field as usize].is_absent() {
             return None;
         }
-        let lists = || (0..self.len()).map(|row| labels.codes(self.stored(row)));
-        let flat = FlatLabels::new(&labels.names, lists().flatten().copied());
-        (!flat.codes.is_empty()).then(|| (flat, offsets(lists().map(<[u32]>::len))))
+        let (mut names, mut codes) = (Names::default(), Vec::new());
+        let offsets = offsets((0..self.len()).map(|row| {
+            let before = codes.len();
+            codes.extend(self.list(field, row).map(|label| names.intern(label) as i32));
+            codes.len() - before
+        }));
+        (!codes.is_empty()).then_some((FlatLabels { names, codes }, offsets))
     }
 }

@@ -4,14 +4,13 @@ use std::hash::Hasher;
 
 use twox_hash::XxHash3_64;
 
-use super::{ExampleSet, VectorField};
+use super::{ExampleSet, ListField, VectorField};
 use crate::{Poll, Result};
 
 impl ExampleSet {
-    /// A hash of every field of every row, however they are stored. Saved positions and checkpoints
+    /// A hash of the nine fields of every row, however they are stored. Saved positions and checkpoints
     /// hold it, so it must never change.
     pub fn fingerprint(&self, poll: Poll) -> Result<String> {
-        let annotations = self.annotations();
         let hash_row = |row: usize| {
             let scalars = self.scalars(row);
             let small =
@@ -25,8 +24,8 @@ impl ExampleSet {
                 mix(self.own_vector(field, row).map(bytemuck::cast_slice));
             }
             mix(self.route(row).map(str::as_bytes));
-            for labels in [&annotations.context, &annotations.tags] {
-                labels.get(self.stored(row)).for_each(|label| mix(Some(label.as_bytes())));
+            for field in [ListField::Context, ListField::Tags] {
+                self.list(field, row).for_each(|label| mix(Some(label.as_bytes())));
                 mix(None);
             }
             hash

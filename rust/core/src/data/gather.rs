@@ -1,6 +1,6 @@
 //! Copies chosen rows into a matrix, at the speed of memory.
 
-use super::{ExampleSet, VectorField};
+use super::{ExampleSet, Extra, VectorField};
 use crate::Result;
 use crate::runtime::{memory, parallel, simd};
 
@@ -8,6 +8,8 @@ const LINE: usize = memory::CACHE_LINE / size_of::<f32>();
 /// From this width on, rows are copied [`STREAMS`] at a time.
 const WIDE: usize = 1536;
 pub(super) const STREAMS: usize = 4;
+/// About how much memory one task reads of an extra.
+const EXTRA_TASK_BYTES: usize = 256 << 10;
 
 impl ExampleSet {
     /// Copies columns `from..` of the rows' vectors into `out`, `width` values a row. A short vector
@@ -37,6 +39,35 @@ impl ExampleSet {
         parallel::build(rows.len().saturating_mul(width), task * width, |index, out| {
             self.copy_rows(field, &rows[index * task..], 0, width, out);
         })
+    }
+
+    /// Copies the rows' values of an extra of numbers into `out`, which they must fill.
+    pub fn gather_extra(&self, extra: &Extra, rows: &[usize], out: &mut [u8]) {
+        let size = out.len() / rows.len().max(1);
+        let task = (EXTRA_TASK_BYTES / (size + memory::CACHE_LINE)).max(1);
+        parallel::for_each_chunk(out, task * size, |index, out| {
+            let rows = &rows[index * task..];
+            // With a size known here, a copy is one move, and many loads are in flight at once.
+            match size {
+                1 => self.copy_extra(extra, rows, 1, out),
+                4 => self.copy_extra(extra, rows, 4, out),
+                8 => self.copy_extra(extra, rows, 8, out),
+                _ => self.copy_extra(extra, rows, size, out),
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn copy_extra(&self, extra: &Extra, rows: &[usize], size: usize, out: &mut [u8]) {
+        let pairs = rows.iter().zip(out.chunks_exact_mut(size));
+        match extra.values.matrix(0..extra.values.rows()) {
+            Some((bytes, _, stride)) => pairs.for_each(|(&row, out)| {
+                out.copy_from_slice(&bytes[self.stored(row) * stride..][..size]);
+            }),
+            None => pairs.for_each(|(&row, out)| {
+                out.copy_from_slice(self.extra_bytes(extra, row).expect("numbers are never null"));
+            }),
+        }
     }
 }
 

@@ -1,10 +1,11 @@
-//! Strings, each stored once and referred to by number.
+//! Routes, each stored once and referred to by number, and lists of labels.
 
 use indexmap::IndexSet;
 
-use crate::Result;
-use crate::error::ensure;
+/// Ends each label of a list. No UTF-8 text holds this byte.
+const END: u8 = 0xff;
 
+/// Distinct strings, numbered in order of arrival.
 #[derive(Clone, Default)]
 pub struct Names(IndexSet<Box<str>>);
 
@@ -14,100 +15,30 @@ impl Names {
         self.code(name).unwrap_or_else(|| self.0.insert_full(name.into()).0 as u32)
     }
 
-    /// The code here of each of `names`.
-    pub fn intern_all<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Vec<u32> {
-        names.into_iter().map(|name| self.intern(name)).collect()
-    }
-
+    /// The name's code, if it has one.
     pub fn code(&self, name: &str) -> Option<u32> {
         self.0.get_index_of(name).map(|code| code as u32)
     }
 
+    /// The name that has this code.
     pub fn get(&self, code: u32) -> Option<&str> {
         self.0.get_index(code as usize).map(|name| &**name)
     }
 
+    /// The names, in order of code.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.iter().map(|name| &**name)
     }
 }
 
-/// A column of lists of strings.
-#[derive(Clone, Default)]
-pub struct Labels {
-    pub names: Names,
-    codes: Vec<u32>,
-    /// Where each row's codes end. Rows past the last that has any are left out.
-    ends: Vec<usize>,
+/// Adds a label to the bytes of a row's list.
+pub(super) fn pack(label: &str, list: &mut Vec<u8>) {
+    list.extend_from_slice(label.as_bytes());
+    list.push(END);
 }
 
-pub(super) fn check_offsets(offsets: &[i64], rows: usize, values: usize) -> Result<()> {
-    ensure!(
-        offsets.len() == rows + 1
-            && offsets[0] >= 0
-            && offsets.is_sorted()
-            && offsets[rows] as usize <= values,
-        "the list offsets are damaged"
-    );
-    Ok(())
-}
-
-impl Labels {
-    /// Row `i` has the `names` that `codes[offsets[i]..offsets[i + 1]]` point to.
-    pub fn from_lists(
-        names: &[String],
-        codes: &[i32],
-        offsets: &[i64],
-        rows: usize,
-    ) -> Result<Self> {
-        check_offsets(offsets, rows, codes.len())?;
-        ensure!(
-            codes.iter().all(|&code| (code as usize) < names.len()),
-            "a list holds a null instead of a string"
-        );
-        let mut labels = Self::default();
-        let ours = labels.names.intern_all(names.iter().map(String::as_str));
-        for (row, pair) in offsets.windows(2).enumerate() {
-            labels.push_codes(
-                row,
-                codes[pair[0] as usize..pair[1] as usize].iter().map(|&code| ours[code as usize]),
-            );
-        }
-        Ok(labels)
-    }
-
-    fn push_codes(&mut self, row: usize, codes: impl ExactSizeIterator<Item = u32>) {
-        if codes.len() > 0 {
-            self.ends.resize(row, self.codes.len());
-            self.codes.extend(codes);
-            self.ends.push(self.codes.len());
-        }
-    }
-
-    /// Sets `row`, which must come after all earlier ones.
-    pub fn push(&mut self, row: usize, names: &[String]) {
-        let codes: smallvec::SmallVec<[u32; 8]> =
-            names.iter().map(|name| self.names.intern(name)).collect();
-        self.push_codes(row, codes.into_iter());
-    }
-
-    /// Adds `other`'s rows from `first_row` on.
-    pub(super) fn append(&mut self, first_row: usize, other: &Self) {
-        let ours = self.names.intern_all(other.names.iter());
-        for row in 0..other.ends.len() {
-            self.push_codes(
-                first_row + row,
-                other.codes(row).iter().map(|&code| ours[code as usize]),
-            );
-        }
-    }
-
-    pub fn codes(&self, row: usize) -> &[u32] {
-        let Some(&end) = self.ends.get(row) else { return &[] };
-        &self.codes[row.checked_sub(1).map_or(0, |before| self.ends[before])..end]
-    }
-
-    pub fn get(&self, row: usize) -> impl Iterator<Item = &str> {
-        self.codes(row).iter().filter_map(|&code| self.names.get(code))
-    }
+/// The labels in the bytes of a row's list.
+pub(super) fn unpack(list: Option<&[u8]>) -> impl Iterator<Item = &str> {
+    let labels = list.unwrap_or_default().split_inclusive(|&byte| byte == END);
+    labels.map(|label| std::str::from_utf8(&label[..label.len() - 1]).expect("packed from text"))
 }

@@ -26,14 +26,20 @@ choice! {
 /// What decides the one-process sequence of batches.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batching {
+    /// The rows in a batch, over all processes.
     pub batch_size: usize,
+    /// Whether uniform sampling takes the rows in a random order.
     pub shuffle: bool,
+    /// Whether a short last batch is left out.
     pub drop_last: bool,
+    /// How rows are drawn.
     pub sampling: Sampling,
+    /// What the order follows from, with the epoch.
     pub seed: u64,
 }
 
 impl Batching {
+    /// The config's batch settings, with these.
     pub fn new(config: &BatchConfig, sampling: Sampling, seed: u64) -> Self {
         let &BatchConfig { batch_size, shuffle, drop_last, .. } = config;
         Self { batch_size, shuffle, drop_last, sampling, seed }
@@ -44,16 +50,35 @@ impl Batching {
 #[derive(Clone, Copy, Debug)]
 pub enum Share {
     /// Every process has all the data, and they take the rows of the order in turn.
-    Dealt { rank: usize, world_size: usize },
+    Dealt {
+        /// This process's number, from 0.
+        rank: usize,
+        /// How many processes there are.
+        world_size: usize,
+    },
+    /// As `Dealt`, with equal parts: the batch size is a multiple of `world_size`, and the last
+    /// batch is filled up to one with the epoch's first rows.
+    Even {
+        /// This process's number, from 0.
+        rank: usize,
+        /// How many processes there are.
+        world_size: usize,
+    },
     /// This process has some of `total_rows` to itself, and gives that fraction of each batch.
-    Shard { total_rows: usize },
+    Shard {
+        /// The rows of all processes together.
+        total_rows: usize,
+    },
 }
 
 impl Share {
+    /// The share of a process that works alone.
     pub const ALL: Self = Self::Dealt { rank: 0, world_size: 1 };
 }
 
+/// The order of one process's rows in each epoch, and where its batches lie in that order.
 pub struct Sampler {
+    /// The settings.
     pub batching: Batching,
     share: Share,
     rows: usize,
@@ -61,10 +86,11 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    /// Refuses settings that could not give a batch of this set.
     pub fn new(set: &ExampleSet, batching: Batching, share: Share) -> Result<Self> {
         ensure!(batching.batch_size > 0, "batch_size must be at least 1, got 0");
         match share {
-            Share::Dealt { rank, world_size } => {
+            Share::Dealt { rank, world_size } | Share::Even { rank, world_size } => {
                 ensure!(rank < world_size, "rank ({rank}) must be below world_size ({world_size})");
             }
             Share::Shard { .. } => {
@@ -122,9 +148,29 @@ impl Sampler {
         if self.table.is_none() && self.batching.shuffle {
             random.choose(order, self.rows);
         }
-        if let Share::Dealt { rank, world_size: world_size @ 2.. } = self.share {
+        if let Share::Even { world_size, .. } = self.share {
+            self.fill_last_batch(order, world_size)?;
+        }
+        if let Share::Dealt { rank, world_size: world_size @ 2.. }
+        | Share::Even { rank, world_size: world_size @ 2.. } = self.share
+        {
             let mut positions = 0..;
             order.retain(|_| positions.next().is_some_and(|at: usize| at % world_size == rank));
+        }
+        Ok(())
+    }
+
+    /// Arranges a last batch that needs filling so that, when the processes' parts are joined in
+    /// order of rank, the repeated rows come last. That is where accelerate drops them.
+    fn fill_last_batch(&self, order: &mut Vec<usize>, world_size: usize) -> Result<()> {
+        let repeats = self.rows.next_multiple_of(world_size) - self.rows;
+        if repeats > 0 {
+            let start = self.rows - self.rows % self.batching.batch_size;
+            let last = Vec::from_iter((start..self.rows + repeats).map(|at| order[at % self.rows]));
+            let part = last.len() / world_size;
+            memory::reserve_exact(order, repeats)?;
+            order.truncate(start);
+            order.extend((0..last.len()).map(|at| last[at % world_size * part + at / world_size]));
         }
         Ok(())
     }
@@ -137,7 +183,8 @@ impl Sampler {
     /// Where these batches lie in this process's [`order`](Self::order). It may have no row of them.
     pub fn span(&self, batches: Range<usize>) -> Range<usize> {
         let ours_before = |batch| match (self.rows_before(batch), self.share) {
-            (rows, Share::Dealt { world_size: 1, .. }) => rows,
+            (rows, Share::Dealt { world_size: 1, .. } | Share::Even { world_size: 1, .. }) => rows,
+            (rows, Share::Even { world_size, .. }) => rows.div_ceil(world_size),
             (rows, Share::Dealt { rank, world_size }) => {
                 rows.saturating_sub(rank).div_ceil(world_size)
             }

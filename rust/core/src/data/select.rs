@@ -1,7 +1,7 @@
 //! Filters and splits. Both give views.
 
 use super::random::{Purpose, Random};
-use super::{ExampleSet, Labels};
+use super::{ExampleSet, ListField};
 use crate::Result;
 use crate::error::ensure;
 
@@ -14,12 +14,16 @@ pub struct Filter<'a> {
     pub context: &'a [String],
     /// Any of these.
     pub routes: Option<&'a [String]>,
+    /// Inclusive.
     pub min_quality: Option<f32>,
+    /// Inclusive.
     pub max_quality: Option<f32>,
+    /// One for each row.
     pub mask: Option<&'a [bool]>,
 }
 
 impl ExampleSet {
+    /// The rows that pass, in their present order.
     pub fn filter(&self, filter: &Filter) -> Result<Self> {
         let quality = filter.min_quality.unwrap_or(0.0)..=filter.max_quality.unwrap_or(1.0);
         for (name, bound) in [("min_quality", quality.start()), ("max_quality", quality.end())] {
@@ -34,14 +38,6 @@ impl ExampleSet {
             );
         }
         let annotations = self.annotations();
-        let codes = |labels: &Labels, names: &[String]| {
-            names.iter().map(|name| labels.names.code(name)).collect::<Option<Vec<_>>>()
-        };
-        let (Some(tags), Some(context)) =
-            (codes(&annotations.tags, filter.tags), codes(&annotations.context, filter.context))
-        else {
-            return Ok(self.view(Vec::new()));
-        };
         // The extra entry is for rows with no route.
         let mut route_passes = vec![filter.routes.is_none(); annotations.routes.iter().len() + 1];
         for code in
@@ -52,8 +48,8 @@ impl ExampleSet {
         let mut kept = crate::runtime::memory::zeroed(self.len())?;
         let mut count = 0;
         for row in 0..self.len() {
-            let has_all = |labels: &Labels, wanted: &[u32]| {
-                wanted.iter().all(|code| labels.codes(self.stored(row)).contains(code))
+            let has_all = |field, wanted: &[String]| {
+                wanted.iter().all(|name| self.list(field, row).any(|label| label == name))
             };
             let scalars = self.scalars(row);
             // No branch on the outcome: it is often a coin toss.
@@ -63,8 +59,8 @@ impl ExampleSet {
                     & (scalars.quality >= *quality.start())
                     & (scalars.quality <= *quality.end())
                     & route_passes[(scalars.route as usize).min(route_passes.len() - 1)]
-                    & has_all(&annotations.tags, &tags)
-                    & has_all(&annotations.context, &context),
+                    & has_all(ListField::Tags, filter.tags)
+                    & has_all(ListField::Context, filter.context),
             );
         }
         kept.truncate(count);

@@ -1,11 +1,13 @@
-use std::collections::HashMap;
-use std::ops::RangeInclusive;
+//! A set of examples: some rows of shared columns.
+
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::columns::check_same_width;
-use super::{Annotations, Columns, OnError, Scalars, Skipped, Vectors};
-use crate::error::{choice, ensure, invalid};
+use super::columns::{Annotations, Columns, ListField, Scalars, VectorField};
+use super::extras::Extra;
+use super::labels;
+use crate::error::invalid;
 use crate::records::{DEFAULT_ATTENTION, TrainingExample};
 use crate::runtime::parallel;
 use crate::{Poll, Result};
@@ -16,98 +18,68 @@ const TASK_VALUES: usize = 8192;
 const ROUND_TASKS: RangeInclusive<usize> = 32..=512;
 const SHORT_ROUND: Duration = Duration::from_millis(10);
 
-choice! {
-    /// One of an example's three vectors.
-    VectorField for "the vector field" {
-        Embedding = "embedding",
-        Activations = "activations",
-        Attention = "attention",
-    }
-}
-
 /// Valid examples with embeddings of one width. Clones and selections share their storage.
 #[derive(Clone)]
 pub struct ExampleSet {
     columns: Arc<Columns>,
-    /// Which stored rows the set holds, if not all in order.
+    /// Stored rows in some order, if not in their own.
     selection: Option<Arc<Vec<usize>>>,
+    /// The part of that order that the set holds.
+    range: Range<usize>,
     width: usize,
 }
 
 impl ExampleSet {
     pub(super) fn whole(columns: Columns, width: usize) -> Self {
-        Self { columns: Arc::new(columns), selection: None, width }
+        Self { range: 0..columns.rows(), columns: Arc::new(columns), selection: None, width }
     }
 
-    /// A set with no rows.
+    /// A set with no rows and no extras.
     pub fn empty(width: usize) -> Self {
         Self::whole(Columns::default(), width)
     }
 
-    /// Checks every row of `columns`, without copying any. Messages count rows from 0.
-    pub fn from_columns(
-        columns: Columns,
-        on_error: OnError,
-        poll: Poll,
-    ) -> Result<(Self, Skipped)> {
-        let rows = columns.rows();
-        let vectors = [&columns.embedding, &columns.activations, &columns.attention];
-        ensure!(vectors.iter().all(|column| column.rows() == rows), "the columns differ in length");
-        ensure!(rows > 0, "there are no examples");
-        let width = (0..rows).find_map(|row| columns.check_row(row, None).ok());
-        let set = Self::whole(columns, width.unwrap_or(1));
-        let check = |row| {
-            set.columns.check_row(row, width).map_err(|error| error.within(format!("row {row}")))
-        };
-        let (mut skipped, mut bad) = (Skipped::default(), Vec::new());
-        let find_bad = |rows: std::ops::Range<usize>| {
-            rows.filter(|&row| check(row).is_err()).collect::<Vec<_>>()
-        };
-        set.scan(poll, find_bad, |found| {
-            let mut errors = found.iter().filter_map(|&row| check(row).err());
-            errors.try_for_each(|error| skipped.handle(on_error, error))?;
-            bad.extend(found);
-            Ok(())
-        })?;
-        ensure!(bad.len() < rows, "no example is valid; {}", skipped.reasons[0]);
-        let kept = || set.view((0..rows).filter(|row| bad.binary_search(row).is_err()).collect());
-        Ok((if bad.is_empty() { set } else { kept() }, skipped))
+    /// A set with no rows, and extras of these names and kinds.
+    pub fn empty_with(width: usize, extras: Vec<Extra>) -> Self {
+        Self::whole(Columns { extras, ..Columns::default() }, width)
     }
 
-    /// The sets one after another, with no vector copied.
-    pub fn concat(sets: &[Self]) -> Result<Self> {
-        let first = sets.first().ok_or_else(|| invalid!("there are no examples"))?;
-        if sets.len() == 1 {
-            return Ok(first.clone());
-        }
-        let mut columns = Columns::default();
-        let mut selection = sets.iter().any(|set| set.selection.is_some()).then(Vec::new);
-        // Many views of one set need its storage only once.
-        let mut starts = HashMap::new();
-        for set in sets {
-            check_same_width(set.width, first.width)?;
-            let mut start = columns.rows();
-            if let Some(selection) = &mut selection {
-                start = *starts.entry(Arc::as_ptr(&set.columns)).or_insert(start);
-                selection.extend((0..set.len()).map(|row| start + set.stored(row)));
-            }
-            if start == columns.rows() {
-                columns.append(&set.columns)?;
-            }
-        }
-        Ok(Self { selection: selection.map(Arc::new), ..Self::whole(columns, first.width) })
+    pub(super) fn columns(&self) -> &Columns {
+        &self.columns
+    }
+
+    pub(super) fn into_columns(self) -> Columns {
+        Arc::unwrap_or_clone(self.columns)
+    }
+
+    /// Whether the set holds every stored row, in order.
+    pub(super) fn is_whole(&self) -> bool {
+        self.selection.is_none() && self.len() == self.columns.rows()
     }
 
     /// These rows, which must exist, in this order.
     pub fn view(&self, mut rows: Vec<usize>) -> Self {
         rows.iter_mut().for_each(|row| *row = self.stored(*row));
-        Self { selection: Some(Arc::new(rows)), ..self.clone() }
+        self.selecting(rows)
     }
 
+    pub(super) fn selecting(&self, stored: Vec<usize>) -> Self {
+        Self { range: 0..stored.len(), selection: Some(Arc::new(stored)), ..self.clone() }
+    }
+
+    /// Those of these consecutive rows that exist.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let end = rows.end.min(self.len());
+        let range = self.range.start + rows.start.min(end)..self.range.start + end;
+        Self { range, ..self.clone() }
+    }
+
+    /// The number of rows.
     pub fn len(&self) -> usize {
-        self.selection.as_ref().map_or(self.columns.rows(), |rows| rows.len())
+        self.range.len()
     }
 
+    /// Whether there are no rows.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -117,38 +89,43 @@ impl ExampleSet {
         self.width
     }
 
-    /// Where `row` lies in the [`annotations`](Self::annotations).
+    /// Where `row` lies in the columns.
     #[inline]
-    pub fn stored(&self, row: usize) -> usize {
-        self.selection.as_ref().map_or(row, |rows| rows[row])
+    pub(super) fn stored(&self, row: usize) -> usize {
+        let at = self.range.start + row;
+        self.selection.as_ref().map_or(at, |rows| rows[at])
     }
 
+    /// What the rows' route codes refer to.
     pub fn annotations(&self) -> &Annotations {
         &self.columns.annotations
     }
 
+    /// The row's numbers and route code.
     #[inline]
     pub fn scalars(&self, row: usize) -> &Scalars {
         &self.annotations().scalars[self.stored(row)]
     }
 
+    /// The row's route.
     pub fn route(&self, row: usize) -> Option<&str> {
         self.annotations().routes.get(self.scalars(row).route)
     }
 
-    #[inline]
-    pub(super) fn column(&self, field: VectorField) -> &Vectors {
-        match field {
-            VectorField::Embedding => &self.columns.embedding,
-            VectorField::Activations => &self.columns.activations,
-            VectorField::Attention => &self.columns.attention,
-        }
+    /// The row's tags or context.
+    pub fn list(&self, field: ListField, row: usize) -> impl Iterator<Item = &str> {
+        labels::unpack(self.columns.lists[field as usize].get(self.stored(row)))
+    }
+
+    /// Whether rows of the set, or of one that it is a view of, have vectors of their own here.
+    pub fn stores(&self, field: VectorField) -> bool {
+        !self.columns.vectors[field as usize].is_absent()
     }
 
     /// The row's own vector, if it has one.
     #[inline]
     pub fn own_vector(&self, field: VectorField, row: usize) -> Option<&[f32]> {
-        self.column(field).get(self.stored(row))
+        self.columns.vectors[field as usize].get(self.stored(row))
     }
 
     /// The row's vector, with the original's fallbacks.
@@ -160,13 +137,69 @@ impl ExampleSet {
         })
     }
 
-    /// The embeddings and the stride between them, if they lie in memory as one matrix.
-    pub fn embedding_matrix(&self) -> Option<(&[f32], usize)> {
-        self.columns.embedding.as_matrix().filter(|_| self.selection.is_none())
+    /// The rows' own vectors, their width and the stride between them, if they lie as one matrix.
+    #[inline]
+    pub fn matrix(&self, field: VectorField) -> Option<(&[f32], usize, usize)> {
+        self.columns.vectors[field as usize].matrix(self.consecutive()?)
     }
 
+    /// The embeddings and the stride between them, if they lie in memory as one matrix.
+    pub fn embedding_matrix(&self) -> Option<(&[f32], usize)> {
+        self.matrix(VectorField::Embedding).map(|(values, _, stride)| (values, stride))
+    }
+
+    fn consecutive(&self) -> Option<Range<usize>> {
+        self.selection.is_none().then(|| self.range.clone())
+    }
+
+    /// The user's own columns.
+    pub fn extras(&self) -> &[Extra] {
+        &self.columns.extras
+    }
+
+    /// The extra of this name.
+    pub fn extra(&self, name: &str) -> Option<&Extra> {
+        self.extras().iter().find(|extra| extra.name == name)
+    }
+
+    /// The row's value of one of the set's [`extras`](Self::extras). Only text can be null.
+    #[inline]
+    pub fn extra_bytes<'a>(&self, extra: &'a Extra, row: usize) -> Option<&'a [u8]> {
+        extra.values.get(self.stored(row))
+    }
+
+    /// All the rows' values of an extra, if they lie in memory end to end.
+    pub fn extra_block<'a>(&self, extra: &'a Extra) -> Option<&'a [u8]> {
+        let (bytes, width, stride) = extra.values.matrix(self.consecutive()?)?;
+        (width == stride).then_some(bytes)
+    }
+
+    /// About how many bytes the vectors, lists and extras of a row take, going by a few rows.
+    pub fn row_bytes(&self) -> usize {
+        let columns = self.columns();
+        let bytes = |row| {
+            let texts =
+                columns.lists.iter().chain(columns.extras.iter().map(|extra| &extra.values));
+            let vectors = columns.vectors.iter().filter_map(|column| column.get(row));
+            texts.filter_map(|column| column.get(row)).map(size_of_val).sum::<usize>()
+                + vectors.map(size_of_val).sum::<usize>()
+        };
+        let sample = (0..self.len()).step_by(self.len() / 64 + 1);
+        let count = sample.len().max(1);
+        sample.map(|row| bytes(self.stored(row))).sum::<usize>() / count
+    }
+
+    /// Checks these rows again, since a host may have changed the values that it lent.
+    pub fn check(&self, mut rows: Range<usize>) -> Result<()> {
+        rows.try_for_each(|row| {
+            let checked = self.columns.check_row(self.stored(row), Some(self.width));
+            checked.map(drop).map_err(|error| error.within(format!("row {row}")))
+        })
+    }
+
+    /// The row's nine fields.
     pub fn get(&self, row: usize) -> TrainingExample {
-        let (scalars, annotations) = (self.scalars(row), self.annotations());
+        let scalars = self.scalars(row);
         TrainingExample {
             embedding: self.vector(VectorField::Embedding, row).into(),
             activations: self.own_vector(VectorField::Activations, row).map(Vec::from),
@@ -174,9 +207,9 @@ impl ExampleSet {
             quality: scalars.quality,
             reward: scalars.own_reward(),
             route: self.route(row).map(String::from),
-            context: annotations.context.get(self.stored(row)).map(String::from).collect(),
+            context: self.list(ListField::Context, row).map(String::from).collect(),
             weight: scalars.weight,
-            tags: annotations.tags.get(self.stored(row)).map(String::from).collect(),
+            tags: self.list(ListField::Tags, row).map(String::from).collect(),
         }
     }
 
@@ -213,7 +246,7 @@ impl ExampleSet {
     pub(crate) fn scan<T: Send>(
         &self,
         poll: Poll,
-        work: impl Fn(std::ops::Range<usize>) -> T + Sync,
+        work: impl Fn(Range<usize>) -> T + Sync,
         mut collect: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
         let task = Self::rows_per_task(self.width).max(64);

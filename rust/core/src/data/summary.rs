@@ -4,38 +4,61 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{ExampleSet, Names, Scalars, VectorField};
+use super::{ExampleSet, ListField, Names, Scalars, VectorField};
 
+/// What a set holds.
 #[derive(Serialize)]
 pub struct Summary {
+    /// How many rows.
     pub rows: usize,
+    /// The number of values in each embedding.
     pub embedding_width: usize,
+    /// None if no row has its own.
     pub activations: Option<Widths>,
+    /// None if no row has its own.
     pub attention: Option<Widths>,
+    /// None if there are no rows.
     pub quality: Option<Spread>,
     /// Of the rows that have their own.
     pub reward: Option<Spread>,
+    /// None if there are no rows.
     pub weight: Option<Spread>,
     /// How many rows have each.
     pub routes: BTreeMap<String, usize>,
+    /// How many rows have no route.
     pub rows_without_route: usize,
+    /// How often each occurs.
     pub tags: BTreeMap<String, usize>,
+    /// How many rows have any context.
     pub rows_with_context: usize,
+    /// What each extra holds.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub extras: BTreeMap<String, String>,
 }
 
+/// The lengths of a vector, on the rows that have their own.
 #[derive(Serialize)]
 pub struct Widths {
+    /// How many rows.
     pub rows: usize,
+    /// The shortest.
     pub min_width: usize,
+    /// The longest.
     pub max_width: usize,
 }
 
+/// How a number varies over the rows that have it.
 #[derive(Serialize)]
 pub struct Spread {
+    /// How many rows.
     pub rows: usize,
+    /// The least.
     pub min: f32,
+    /// The middle value, or the mean of the middle two.
     pub median: f32,
+    /// The mean.
     pub mean: f32,
+    /// The greatest.
     pub max: f32,
 }
 
@@ -75,10 +98,14 @@ impl ExampleSet {
         })
     }
 
+    /// Counts, widths and spreads of the set's columns.
     pub fn summary(&self) -> Summary {
-        let (annotations, stored) =
-            (self.annotations(), || (0..self.len()).map(|row| self.stored(row)));
-        let routes = count(&annotations.routes, stored().map(|row| annotations.scalars[row].route));
+        let rows = || 0..self.len();
+        let routes = count(&self.annotations().routes, rows().map(|row| self.scalars(row).route));
+        let mut tags = Names::default();
+        let labels = rows().flat_map(|row| self.list(ListField::Tags, row));
+        let tag_codes = Vec::from_iter(labels.map(|label| tags.intern(label)));
+        let extras = self.extras().iter().map(|extra| (extra.name.clone(), extra.kind.to_string()));
         Summary {
             rows: self.len(),
             embedding_width: self.width(),
@@ -89,13 +116,11 @@ impl ExampleSet {
             weight: self.spread(|row| Some(row.weight)),
             rows_without_route: self.len() - routes.values().sum::<usize>(),
             routes,
-            tags: count(
-                &annotations.tags.names,
-                stored().flat_map(|row| annotations.tags.codes(row)).copied(),
-            ),
-            rows_with_context: stored()
-                .filter(|&row| !annotations.context.codes(row).is_empty())
+            tags: count(&tags, tag_codes.into_iter()),
+            rows_with_context: rows()
+                .filter_map(|row| self.list(ListField::Context, row).next())
                 .count(),
+            extras: extras.collect(),
         }
     }
 }

@@ -1,6 +1,7 @@
+//! One training example.
+
 use serde::{Deserialize, Serialize};
 
-use super::{Record, json};
 use crate::Result;
 use crate::error::{ensure, invalid};
 use crate::runtime::simd;
@@ -13,18 +14,28 @@ pub static DEFAULT_ATTENTION: [f32; 64] = [1.0 / 64.0; 64];
 /// ruvector-sona's `TrainingExample`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainingExample {
+    /// The input vector.
     pub embedding: Vec<f32>,
+    /// A second vector, for which the embedding stands in.
     pub activations: Option<Vec<f32>>,
+    /// A third vector, for which [`DEFAULT_ATTENTION`] stands in.
     pub attention: Option<Vec<f32>>,
+    /// How good the outcome was, from 0 to 1.
     pub quality: f32,
+    /// Any finite number, for which the quality stands in.
     pub reward: Option<f32>,
+    /// The route that was taken, if any.
     pub route: Option<String>,
+    /// Labels for what came before.
     pub context: Vec<String>,
+    /// How much the example counts: 0 or more.
     pub weight: f32,
+    /// Labels to filter by.
     pub tags: Vec<String>,
 }
 
 impl TrainingExample {
+    /// An example of weight 1 with no optional field.
     pub fn new(embedding: Vec<f32>, quality: f32) -> Self {
         Self {
             embedding,
@@ -39,31 +50,38 @@ impl TrainingExample {
         }
     }
 
+    /// The example with these activations.
     pub fn with_activations(self, activations: Vec<f32>) -> Self {
         Self { activations: Some(activations), ..self }
     }
 
+    /// The example with this attention.
     pub fn with_attention(self, attention: Vec<f32>) -> Self {
         Self { attention: Some(attention), ..self }
     }
 
+    /// The example with this reward.
     pub fn with_reward(self, reward: f32) -> Self {
         Self { reward: Some(reward), ..self }
     }
 
+    /// The example with this route.
     pub fn with_route(self, route: impl Into<String>) -> Self {
         Self { route: Some(route.into()), ..self }
     }
 
+    /// The example with this weight.
     pub fn with_weight(self, weight: f32) -> Self {
         Self { weight, ..self }
     }
 
+    /// The example with one more item of context.
     pub fn with_context(mut self, context: impl Into<String>) -> Self {
         self.context.push(context.into());
         self
     }
 
+    /// The example with one more tag.
     pub fn with_tag(mut self, tag: impl Into<String>) -> Self {
         self.tags.push(tag.into());
         self
@@ -85,55 +103,13 @@ impl TrainingExample {
     }
 }
 
-impl Record for TrainingExample {
-    const FIELDS: &'static [&'static str] = &[
-        "embedding",
-        "activations",
-        "attention",
-        "quality",
-        "reward",
-        "route",
-        "context",
-        "weight",
-        "tags",
-    ];
-
-    fn validate(&self) -> Result<()> {
-        let vectors = [Some(&self.embedding), self.activations.as_ref(), self.attention.as_ref()];
-        for (field, vector) in Self::FIELDS.iter().zip(vectors) {
-            if let Some(vector) = vector {
-                check_width(field, vector.len())?;
-                check_finite(field, vector)?;
-            }
-        }
-        check_scalars(self.quality, self.reward, self.weight)
-    }
-
-    fn check_keys(keys: &[&str]) -> Result<()> {
-        for key in keys.iter().filter(|key| !Self::FIELDS.contains(key)) {
-            let plain =
-                || key.chars().filter(|c| !c.is_whitespace()).map(|c| c.to_ascii_lowercase());
-            if let Some(field) = Self::FIELDS.iter().find(|field| plain().eq(field.chars())) {
-                return Err(invalid!("unknown key {key:?}; did you mean {field:?}?"));
-            }
-        }
-        Ok(())
-    }
-
-    fn parse(json: &[u8]) -> Result<Self> {
-        let (example, end) =
-            json::parse_example(json, &mut Self::new(Vec::new(), 0.0)).map_err(|fault| {
-                invalid!("line {}, column {}: {}", fault.line, fault.column, fault.cause)
-            })?;
-        ensure!(json[end..].trim_ascii().is_empty(), "there is more text after the example");
-        Ok(example)
-    }
-}
-
-pub(crate) fn check_width(field: &str, width: usize) -> Result<()> {
+/// Refuses a vector that is too long or not finite, and an empty embedding.
+#[inline]
+pub(crate) fn check_vector(field: &str, values: &[f32]) -> Result<()> {
+    let width = values.len();
     ensure!(width > 0 || field != "embedding", "embedding is empty");
     ensure!(width <= MAX_WIDTH, "{field} has {width} values, over the limit of {MAX_WIDTH}");
-    Ok(())
+    check_finite(field, values)
 }
 
 pub(crate) fn check_finite(field: &str, values: &[f32]) -> Result<()> {
@@ -141,16 +117,4 @@ pub(crate) fn check_finite(field: &str, values: &[f32]) -> Result<()> {
         Some(at) => Err(invalid!("{field}[{at}] is {}; values must be finite in f32", values[at])),
         None => Ok(()),
     }
-}
-
-pub(crate) fn check_scalars(quality: f32, reward: Option<f32>, weight: f32) -> Result<()> {
-    ensure!((0.0..=1.0).contains(&quality), "quality must be from 0 to 1, got {quality}");
-    if let Some(reward) = reward {
-        ensure!(reward.is_finite(), "reward is NaN or infinite; it must be finite in f32");
-    }
-    ensure!(
-        weight >= 0.0 && weight.is_finite(),
-        "weight must be at least 0 and finite in f32, got {weight}"
-    );
-    Ok(())
 }

@@ -1,12 +1,17 @@
 //! The common case of reading an example. It gives up on anything unusual or wrong, and leaves that
 //! to serde_json, which also reads every value here but the numbers.
 
+use std::marker::PhantomData;
+
 use lexical_parse_float::{FromLexicalWithOptions, Options, format};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeSeed, IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::{MAX_WIDTH, Record, TrainingExample, decimal, json};
+use super::draft::{Draft, Slot};
+use super::example::MAX_WIDTH;
+use super::fields::Field;
+use super::keys::Target;
+use super::{decimal, json};
 
 const NUMBERS: Options =
     Options::builder().nan_string(None).inf_string(None).infinity_string(None).build_strict();
@@ -40,9 +45,9 @@ impl<'a> Scanner<'a> {
         self.accept(token).then_some(())
     }
 
-    fn value<T: Deserialize<'a>>(&mut self) -> Option<T> {
+    fn value<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Option<S::Value> {
         let mut reader = serde_json::Deserializer::from_slice(&self.text[self.at..]);
-        let value = T::deserialize(&mut reader).ok()?;
+        let value = seed.deserialize(&mut reader).ok()?;
         self.at += reader.into_iter::<IgnoredAny>().byte_offset();
         Some(value)
     }
@@ -102,60 +107,58 @@ impl<'a> Scanner<'a> {
         (rest[len] == b'"').then_some(&rest[..len])
     }
 
-    fn strings(&mut self) -> Option<Vec<String>> {
-        if self.accept(b"[]") { Some(Vec::new()) } else { self.value() }
-    }
-
     fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<Option<T>> {
         if self.accept(b"null") { Some(None) } else { read(self).map(Some) }
     }
+
+    /// Reads the next value into its place.
+    #[inline]
+    fn fill(&mut self, draft: &mut Draft<'a>, target: Target) -> Option<()> {
+        let Target::Field(field) = target else { return self.value(Slot(draft, target)) };
+        match field {
+            Field::Embedding | Field::Activations | Field::Attention => {
+                let spare = &mut draft.spare[field as usize];
+                draft.vectors[field as usize] =
+                    self.optional(|scanner| scanner.vector(std::mem::take(spare)))?;
+            }
+            Field::Quality => draft.numbers.quality = self.optional(Self::number)?,
+            Field::Reward => draft.numbers.reward = self.optional(Self::number)?,
+            Field::Weight => draft.numbers.weight = self.optional(Self::number)?,
+            Field::Context | Field::Tags if self.accept(b"[]") => {}
+            Field::Route | Field::Context | Field::Tags => self.value(Slot(draft, target))?,
+        }
+        Some(())
+    }
 }
 
-/// Reads the example at the start of `text`, reusing the vectors of `spare`, and says where it ends.
-pub(super) fn parse_example(
-    text: &[u8],
-    spare: &mut TrainingExample,
-) -> Option<(TrainingExample, usize)> {
-    let mut example = TrainingExample::new(Vec::new(), 0.0);
-    let (mut scanner, mut seen) = (Scanner { text, at: 0 }, 0_u16);
+/// Reads the example at the start of `text` into `draft`, and says where it ends.
+pub(super) fn parse_example<'a>(text: &'a [u8], draft: &mut Draft<'a>) -> Option<usize> {
+    draft.clear();
+    let (mut scanner, keys, mut next_key) = (Scanner { text, at: 0 }, draft.keys, 0);
     scanner.expect(b"{")?;
     loop {
         let key = scanner.key()?;
         scanner.expect(b":")?;
-        let mut optional_vector = |spare: &mut Option<Vec<f32>>| {
-            scanner.optional(|scanner| scanner.vector(spare.take().unwrap_or_default()))
-        };
-        let field = match key {
-            b"activations" => optional_vector(&mut spare.activations)
-                .map(|value| example.activations = value)
-                .and(Some(4)),
-            b"attention" => optional_vector(&mut spare.attention)
-                .map(|value| example.attention = value)
-                .and(Some(8)),
-            b"embedding" => scanner
-                .vector(std::mem::take(&mut spare.embedding))
-                .map(|value| example.embedding = value)
-                .and(Some(1)),
-            b"quality" => scanner.number().map(|value| example.quality = value).and(Some(2)),
-            b"reward" => {
-                scanner.optional(Scanner::number).map(|value| example.reward = value).and(Some(16))
+        match keys.find(key, next_key) {
+            Some(at) if draft.has_key[at] => return None,
+            Some(at) => {
+                (draft.has_key[at], next_key) = (true, at + 1);
+                let (start, targets) = (scanner.at, &keys.all[at].targets);
+                if targets.is_empty() {
+                    scanner.value(PhantomData::<&RawValue>)?;
+                }
+                for &target in targets {
+                    scanner.at = start;
+                    scanner.fill(draft, target)?;
+                }
             }
-            b"weight" => scanner.number().map(|value| example.weight = value).and(Some(32)),
-            b"route" => scanner.value().map(|value| example.route = value).and(Some(64)),
-            b"context" => scanner.strings().map(|value| example.context = value).and(Some(128)),
-            b"tags" => scanner.strings().map(|value| example.tags = value).and(Some(256)),
-            _ => {
-                TrainingExample::check_keys(&[std::str::from_utf8(key).ok()?]).ok()?;
-                json::check_nesting(scanner.value::<&RawValue>()?).ok().and(Some(0))
+            None => {
+                keys.check_unknown(std::str::from_utf8(key).ok()?).ok()?;
+                json::check_nesting(scanner.value(PhantomData::<&RawValue>)?).ok()?;
             }
-        }?;
-        if seen & field != 0 {
-            return None;
         }
-        seen |= field;
         if !scanner.accept(b",") {
-            scanner.expect(b"}")?;
-            return (seen & 3 == 3).then_some((example, scanner.at));
+            return scanner.expect(b"}").map(|()| scanner.at);
         }
     }
 }
@@ -166,15 +169,19 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::records::{Keys, Record, general};
 
     /// Whether the fast path took the text. Whatever it takes, serde_json must read the same.
     fn agrees(text: &[u8]) -> bool {
-        let Some((fast, end)) = parse_example(text, &mut TrainingExample::new(vec![9.0], 0.0))
-        else {
-            return false;
+        let keys = Keys::new(&[], &["id".into(), "weight".into()]);
+        let (mut fast, mut slow) = (Draft::new(&keys), Draft::new(&keys));
+        let Some(end) = parse_example(text, &mut fast) else { return false };
+        assert_eq!(Some(end), general::parse_example(text, &mut slow).ok());
+        let read = |draft: &Draft| {
+            let numbers = [draft.numbers.quality, draft.numbers.reward, draft.numbers.weight];
+            format!("{:?}", (&draft.vectors, numbers, draft.example.to_json(), &draft.extras))
         };
-        let (slow, slow_end) = json::parse_with_serde(text).ok().expect("serde_json refuses it");
-        assert_eq!((fast.to_json(), end), (slow.to_json(), slow_end));
+        assert_eq!(read(&fast), read(&slow));
         true
     }
 

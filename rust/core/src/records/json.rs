@@ -1,14 +1,12 @@
 //! Reads records with serde_json: kind to files that leave fields out, strict about likely mistakes.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::fmt;
 
-use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Record, TrainingExample};
+use super::Record;
 use crate::Result;
 use crate::error::invalid;
 
@@ -42,10 +40,15 @@ pub fn suggest(key: &str, fields: &[&str]) -> String {
     }
 }
 
-/// serde_json's message without its position, and with the text that it could not read.
-fn explain(error: &serde_json::Error, json: &[u8]) -> String {
-    let (line, column, message) = (error.line(), error.column(), error.to_string());
-    let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
+/// serde_json's message without its position.
+pub(super) fn without_position(error: &serde_json::Error) -> String {
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    error.to_string().trim_end_matches(&position).into()
+}
+
+/// What is wrong, with the text that serde_json could not read.
+pub(super) fn explain(error: &serde_json::Error, json: &[u8]) -> String {
+    let (line, column, message) = (error.line(), error.column(), without_position(error));
     let mut line_starts =
         std::iter::once(0).chain(memchr::memchr_iter(b'\n', json).map(|at| at + 1));
     let at = line_starts.nth(line.saturating_sub(1)).unwrap_or(0) + column.saturating_sub(1);
@@ -107,85 +110,6 @@ pub(super) fn parse_config<T: Record + DeserializeOwned>(json: &[u8]) -> Result<
         serde_json::from_slice(json).map_err(|error| located(&error, ""))?;
     T::check_keys(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
     Ok(config)
-}
-
-/// Why an example could not be read, and where in the given text (counted from 1).
-pub(crate) struct ExampleFault {
-    pub line: usize,
-    pub column: usize,
-    pub cause: String,
-}
-
-/// An example and where its text ends.
-type Parsed = std::result::Result<(TrainingExample, usize), ExampleFault>;
-
-/// Reads the example at the start of `json`, without validating it. It may take `spare`'s vectors.
-pub(crate) fn parse_example(json: &[u8], spare: &mut TrainingExample) -> Parsed {
-    super::fast::parse_example(json, spare).map_or_else(|| parse_with_serde(json), Ok)
-}
-
-pub(super) fn parse_with_serde(json: &[u8]) -> Parsed {
-    let field = Cell::new(None);
-    let mut reader = serde_json::Deserializer::from_slice(json);
-    match reader.deserialize_map(ExampleVisitor { field: &field }) {
-        Ok(example) => Ok((example, reader.into_iter::<IgnoredAny>().byte_offset())),
-        Err(error) => {
-            let (line, column, mut cause) = (error.line(), error.column(), explain(&error, json));
-            if let Some(field) = field.get() {
-                cause = format!("{field}: {cause}");
-            }
-            Err(ExampleFault { line: line.max(1), column, cause })
-        }
-    }
-}
-
-struct ExampleVisitor<'a> {
-    /// The field being read, for the error message.
-    field: &'a Cell<Option<&'static str>>,
-}
-
-impl<'de> Visitor<'de> for ExampleVisitor<'_> {
-    type Value = TrainingExample;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object with embedding and quality")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(
-        self,
-        mut map: A,
-    ) -> std::result::Result<Self::Value, A::Error> {
-        let mut example = TrainingExample::new(Vec::new(), 0.0);
-        let mut seen = smallvec::SmallVec::<[&str; 9]>::new();
-        while let Some(key) = map.next_key::<String>()? {
-            let Some(&field) = TrainingExample::FIELDS.iter().find(|field| **field == key) else {
-                TrainingExample::check_keys(&[&key]).map_err(A::Error::custom)?;
-                check_nesting(map.next_value()?).map_err(A::Error::custom)?;
-                continue;
-            };
-            if seen.contains(&field) {
-                return Err(A::Error::duplicate_field(field));
-            }
-            seen.push(field);
-            self.field.set(Some(field));
-            match field {
-                "embedding" => example.embedding = map.next_value()?,
-                "activations" => example.activations = map.next_value()?,
-                "attention" => example.attention = map.next_value()?,
-                "quality" => example.quality = map.next_value()?,
-                "reward" => example.reward = map.next_value()?,
-                "route" => example.route = map.next_value()?,
-                "context" => example.context = map.next_value::<Option<_>>()?.unwrap_or_default(),
-                "weight" => example.weight = map.next_value()?,
-                _ => example.tags = map.next_value::<Option<_>>()?.unwrap_or_default(),
-            }
-            self.field.set(None);
-        }
-        match ["embedding", "quality"].into_iter().find(|field| !seen.contains(field)) {
-            Some(field) => Err(A::Error::missing_field(field)),
-            None => Ok(example),
-        }
-    }
 }
 
 /// Skipping a value has no depth limit in serde_json; reading one does.

@@ -2,16 +2,24 @@
 
 mod batch_config;
 mod decimal;
+mod draft;
 mod example;
 mod fast;
+mod fields;
+mod general;
 mod json;
+mod keys;
+mod reading;
 mod training_config;
 
 pub use batch_config::{BatchConfig, DataSizeHint};
 pub use example::{DEFAULT_ATTENTION, MAX_WIDTH, TrainingExample};
-pub(crate) use example::{check_finite, check_scalars, check_width};
+pub(crate) use example::{check_finite, check_vector};
 pub(crate) use fast::skip_space;
-pub(crate) use json::parse_example;
+pub(crate) use draft::Draft;
+pub(crate) use fields::Numbers;
+pub use fields::{Field, Label};
+pub use keys::Keys;
 pub use json::{MAX_RECORD_BYTES, suggest};
 pub use training_config::TrainingConfig;
 
@@ -65,6 +73,7 @@ pub trait Record: serde::Serialize + Sized {
         })
     }
 
+    /// The record as serde_json writes it.
     fn to_json(&self) -> String {
         serde_json::to_string(self).expect("plain data serializes")
     }

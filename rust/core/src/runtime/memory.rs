@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use crate::{Error, Result};
 
+/// The size of a cache line, in bytes.
 pub const CACHE_LINE: usize = 64;
 
 /// Zeroed values that start on a cache line.
@@ -16,6 +17,7 @@ pub struct Aligned<T> {
 }
 
 impl<T: Pod> Aligned<T> {
+    /// `len` zeros, unless the system refuses the memory.
     pub fn zeroed(len: usize) -> Result<Self> {
         let storage: Vec<T> = zeroed(len.saturating_add(CACHE_LINE / size_of::<T>()))?;
         let start = first_on_a_line(&storage);
@@ -47,6 +49,7 @@ impl<T> DerefMut for Aligned<T> {
     }
 }
 
+/// `len` zeros, unless the system refuses the memory.
 pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
     let values = bytemuck::try_zeroed_vec(len).map_err(|()| refused::<T>(len))?;
     prefer_huge_pages(&values);
@@ -59,6 +62,13 @@ pub fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
         values.try_reserve(more).map_err(|_| refused::<T>(values.len().saturating_add(more)))?;
         prefer_huge_pages(values);
     }
+    Ok(())
+}
+
+/// Makes room for `more` values and no further.
+pub fn reserve_exact<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
+    values.try_reserve_exact(more).map_err(|_| refused::<T>(values.len().saturating_add(more)))?;
+    prefer_huge_pages(values);
     Ok(())
 }
 

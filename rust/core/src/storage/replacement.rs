@@ -1,3 +1,5 @@
+//! Replaces a file whole or not at all.
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -8,6 +10,8 @@ use crate::{Error, Result};
 
 const PREFIX: &str = ".ferrostep-";
 const SUFFIX: &str = ".tmp";
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
 const WRITEBACK_BYTES: u64 = 8 << 20;
 
 /// A file that takes its target's place whole or, if dropped, not at all.
@@ -21,14 +25,32 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// The name that `path` leads to, through any links, whether or not that file exists yet.
+fn own_name(path: &Path) -> io::Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    for _ in 0..MAX_LINKS {
+        let folder = fs::canonicalize(folder_of(&path))?;
+        // Such as /dev/stdout. The file behind it is somebody's open log, not ours to replace.
+        if folder == Path::new("/dev/fd") || (folder.starts_with("/proc") && folder.ends_with("fd"))
+        {
+            return Err(io::Error::other("this names an open stream, not a regular file"));
+        }
+        if !path.is_symlink() {
+            return Ok(path);
+        }
+        path = folder.join(fs::read_link(&path)?);
+    }
+    Err(io::Error::other("the links form a loop"))
+}
+
 impl Replacement {
+    /// Starts an empty file beside `path`, or beside the file that it links to.
     pub fn new(path: &Path) -> Result<Self> {
         Self::beside(path).map_err(Error::io(path))
     }
 
     fn beside(path: &Path) -> io::Result<Self> {
-        // Writing through a link updates the file that it names.
-        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let target = own_name(path)?;
         let existing = fs::metadata(&target).ok();
         match &existing {
             Some(old) if old.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
@@ -45,10 +67,12 @@ impl Replacement {
         Ok(Self { temporary, target, written: 0 })
     }
 
+    /// Where the content is until it is committed.
     pub fn temporary_path(&self) -> &Path {
         self.temporary.path()
     }
 
+    /// Adds to the content.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.temporary.as_file().write_all(bytes)?;
         let before = self.written;

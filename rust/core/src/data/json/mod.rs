@@ -1,12 +1,14 @@
 //! JSON Lines and JSON arrays of examples, plain or gzipped.
 
+mod cells;
 mod floats;
+mod gunzip;
 mod piece;
 mod read;
 mod split;
 mod write;
 
-pub use read::{read_json, read_json_from};
+pub use read::read_json;
 pub use write::write_json;
 
 /// How the examples of a file are set out.

@@ -1,3 +1,5 @@
+//! Writes a set as JSON.
+
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
@@ -6,8 +8,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde::Serialize;
 
-use super::JsonLayout;
 use super::floats::FloatArrays;
+use super::{JsonLayout, cells};
 use crate::data::ExampleSet;
 use crate::error::ensure;
 use crate::records::Record;
@@ -24,7 +26,7 @@ struct Piece {
     floats: FloatArrays,
 }
 
-/// Replaces `path` with the set, each example as serde_json writes it.
+/// Replaces `path` with the set, each example as serde_json writes it and then its extras.
 pub fn write_json(
     set: &ExampleSet,
     path: &Path,
@@ -33,8 +35,13 @@ pub fn write_json(
     poll: Poll,
 ) -> Result<()> {
     ensure!(!set.is_empty(), "there are no examples to write");
+    let mut keys = Vec::new();
+    for extra in set.extras() {
+        cells::check_writable(&extra.name, &extra.kind)?;
+        keys.push(format!(",{}:", serde_json::Value::from(extra.name.as_str())));
+    }
     let mut replacement = Replacement::new(path)?;
-    let size = (PIECE_VALUES / (set.width() + 16)).max(1);
+    let size = (PIECE_VALUES / (set.row_bytes() / 4 + 16)).max(1);
     let mut starts = (0..set.len()).step_by(size);
     let load = |piece: &mut Piece| {
         Ok(starts.next().map(|start| piece.rows = start..set.len().min(start + size)).is_some())
@@ -50,6 +57,12 @@ pub fn write_json(
             }
             let mut writer = serde_json::Serializer::with_formatter(&mut *bytes, &mut *floats);
             example.serialize(&mut writer).expect("plain data serializes");
+            bytes.pop();
+            for (key, extra) in keys.iter().zip(set.extras()) {
+                bytes.extend_from_slice(key.as_bytes());
+                cells::write(&extra.kind, set.extra_bytes(extra, row), bytes);
+            }
+            bytes.push(b'}');
             match layout {
                 JsonLayout::Lines => bytes.push(b'\n'),
                 JsonLayout::Array => bytes.extend((row + 1 == set.len()).then_some(b']')),
