@@ -97,6 +97,16 @@ def test_a_killed_supervisor_fails_the_job_and_takes_its_host_along(script_job):
     assert eventually(lambda: is_gone(int(archived(job)["pid"])))
 
 
+def test_a_sigterm_to_every_process_leaves_the_program_time_to_save(script_job):
+    source = """
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.2)
+        (model / "saved").touch()
+    """
+    job = run_local(script_job(source))
+    assert (job["TrainingJobStatus"], archived(job)) == ("Completed", {"saved": b""})
+
+
 def test_a_program_that_cannot_start_fails_the_job(script_job, tmp_path):
     (tmp_path / "program").write_text("#!/no/such/interpreter")
     (tmp_path / "program").chmod(0o700)

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import stat
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -234,6 +235,19 @@ def test_an_entry_point_is_told_that_sagemaker_sets_no_variables(script_job, cap
     first = run_local(script_job())["SecondaryStatusTransitions"][0]["StatusMessage"]
     assert "ContainerEntrypoint bypasses the toolkit" in first
     assert first in caplog.text
+
+
+def test_an_entry_point_finds_its_code_and_folders_as_on_sagemaker(script_job, source):
+    (source / "run.py").write_text(
+        "import os, shutil\n"
+        "base = os.environ.get('SAGEMAKER_BASE_DIR', '/opt/ml')\n"
+        "shutil.copy(base + '/input/config/hyperparameters.json', base + '/model')"
+    )
+    request = script_job(
+        algorithm={"ContainerEntrypoint": [sys.executable, "/opt/ml/input/data/code/run.py"]},
+        input_data_config=[channel("code", source.as_uri())],
+    )
+    assert archived(run_local(request)) == {"hyperparameters.json": b"{}"}
 
 
 def test_a_log_is_read_while_the_job_runs_and_after(script_job, start, tmp_path):

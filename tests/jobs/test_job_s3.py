@@ -6,11 +6,13 @@ import tarfile
 
 import pytest
 from botocore.exceptions import ClientError
+from botocore.parsers import ResponseParserError
 from job_support import archived, channel, statuses
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
 
 from ferrostep.jobs import fetch_model, run_local
+from ferrostep.jobs.aws.clients import aws_errors
 from ferrostep.jobs.local import runner
 from ferrostep.jobs.storage import locations
 
@@ -124,6 +126,15 @@ def test_only_platform_faults_are_retried(
     job = run_local(request)
     assert job.get("FailureReason", job["TrainingJobStatus"]).startswith(ending)
     assert (statuses(job).count("Starting"), remaining) == (starts, [])
+
+
+@pytest.mark.parametrize(
+    "error",
+    [ResponseParserError("a proxy's page"), ClientError({"Error": {"Code": "SlowDown"}}, "Get")],
+)
+def test_a_garbled_or_throttled_reply_is_a_fault_that_may_pass(error):
+    with pytest.raises(ConnectionError, match="s3://b"), aws_errors("s3://b"):
+        raise error
 
 
 def test_an_archive_cannot_unpack_outside_its_folder(s3, bucket, tmp_path):

@@ -153,7 +153,7 @@ def test_a_shell_script_gets_its_arguments_as_they_are_and_this_python(
     (source / "run.sh").write_text(f'{first_line}\nexec python train.py "$@"\n')
     seen = seen_by(run_local(script_mode(REPORT, {PROGRAM: "run.sh", "text": "a  b; $HOME"})))
     assert seen["argv"] == ["train.py", "--text", "a  b; $HOME"]
-    assert os.path.dirname(seen["python"]) == os.path.dirname(sys.executable)
+    assert seen["python"] == sys.executable
 
 
 @pytest.mark.parametrize("program", ["tools/go.py", "tools.go"])

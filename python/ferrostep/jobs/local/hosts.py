@@ -88,11 +88,9 @@ def _prepare_host(
             ours |= _torchrun_variables(names.index(name), len(names))
         before |= program.search_paths(layout, before)
     else:
-        folder, command = None, list(program)
+        folder, command = None, [_moved(word, {DEFAULT_BASE: layout.base}) for word in program]
         ours |= _settable(toolkit.variables(layout, before))
-    if overridden := sorted(
-        key for key in requested if requested[key] != ours.get(key, requested[key])
-    ):
+    if overridden := sorted(key for key in requested.keys() & ours if requested[key] != ours[key]):
         logger.warning("%s: the job sets its own %s", name, ", ".join(overridden))
     if request.get("EnableNetworkIsolation"):
         command = [*ISOLATION_COMMAND, *command]
@@ -102,28 +100,34 @@ def _prepare_host(
 def _with_local_paths(request: Members, layout: Layout) -> Members:
     """The request, with this host's folders in each value that is a path in the container."""
     places = {
-        PurePosixPath(synced.local_path(request)): layout.base / _relative_path(synced, request)
+        posixpath.normpath(synced.local_path(request)): layout.base
+        / _relative_path(synced, request)
         for synced in SYNCED_FOLDERS
         if synced.member in request
-    } | {PurePosixPath(DEFAULT_BASE): layout.base}
-
-    def moved(text: str) -> str:
-        for theirs, ours in places.items():
-            if text == str(theirs) or text.startswith(f"{theirs}/"):
-                return f"{ours}{text.removeprefix(str(theirs))}"
-        return text
+    } | {DEFAULT_BASE: layout.base}
 
     def moved_if_text(encoded: str) -> str:
         value = json_or_text(encoded)
-        if not isinstance(value, str) or moved(value) == value:
+        if not isinstance(value, str) or (moved := _moved(value, places)) == value:
             return encoded
-        return moved(value) if value == encoded else json.dumps(moved(value))
+        return moved if value == encoded else json.dumps(moved)
 
-    changed = {
-        member: {key: move(text) for key, text in request.get(member, {}).items()}
-        for member, move in (("HyperParameters", moved_if_text), ("Environment", moved))
+    hyperparameters, environment = (
+        request.get("HyperParameters", {}),
+        request.get("Environment", {}),
+    )
+    return {
+        **request,
+        "HyperParameters": {key: moved_if_text(text) for key, text in hyperparameters.items()},
+        "Environment": {key: _moved(text, places) for key, text in environment.items()},
     }
-    return {**request, **changed}
+
+
+def _moved(text: str, places: Mapping[str, Path]) -> str:
+    for theirs, ours in places.items():
+        if text == theirs or text.startswith(f"{theirs}/"):
+            return f"{ours}{text.removeprefix(theirs)}"
+    return text
 
 
 def _lay_out(request: Members, layout: Layout, name: str, names: list[str]) -> None:

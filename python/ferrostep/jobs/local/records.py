@@ -90,7 +90,10 @@ def claim(request: Members) -> Iterator[JobRecord]:
             yield record
         finally:
             if not (folder / _RECORD).exists():
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(record.source, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    (folder / _LOCK).unlink()
+                    folder.rmdir()
 
 
 def describe_local(name: str) -> Description:

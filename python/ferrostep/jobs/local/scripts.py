@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from .channels import channel_files
 from .sources import CHANNELS_PATH, fetch_source
 
 REFUSAL = "this job cannot run locally"
+_SHIMS = "bin"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,11 @@ class Script:
         shutil.copytree(self.source, folder, symlinks=True)
         if not self.program.endswith(".py") and not self._is_package():
             (folder / self.program).chmod(0o700)
+        (layout.base / _SHIMS).mkdir()
+        for name in ("python", "python3"):  # A link would lose the virtual environment.
+            shim = layout.base / _SHIMS / name
+            shim.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'))
+            shim.chmod(0o700)
         return folder
 
     def command(self, layout: Layout) -> list[str]:
@@ -91,7 +99,8 @@ class Script:
         # The program runs in another folder than the one in which these paths were meant.
         inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
         modules = [str(self._folder(layout)), *map(os.path.abspath, inherited)]
-        programs = [os.path.dirname(sys.executable), environment.get("PATH", os.defpath)]
+        tools = sysconfig.get_path("scripts")  # Such as torchrun.
+        programs = [str(layout.base / _SHIMS), tools, environment.get("PATH", os.defpath)]
         return {"PYTHONPATH": os.pathsep.join(modules), "PATH": os.pathsep.join(programs)}
 
     def _folder(self, layout: Layout) -> Path:

@@ -27,6 +27,8 @@ def main() -> None:
     except EOFError:
         return
     _adopt_orphans()
+    # systemd and Slurm send this to every process, and the program must still get its grace.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         leader = os.posix_spawnp(
             command[0],
