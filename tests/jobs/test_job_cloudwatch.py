@@ -1,14 +1,17 @@
 """A remote job's log, against moto's server and botocore's Stubber."""
 
+import http.server
+import itertools
 import json
 import logging
+import threading
 import time
 import uuid
 
 import boto3
 import pytest
-from botocore.exceptions import ConnectionClosedError, ReadTimeoutError
 from botocore.stub import Stubber
+from job_support import ferrostep_job
 
 from ferrostep import jobs
 from ferrostep.cli import main
@@ -177,19 +180,38 @@ def test_a_forbidden_log_is_one_warning_and_the_wait_goes_on(service, caplog):
     assert caplog.text.count("log cannot be read") == 1
 
 
-@pytest.mark.parametrize("error", [ConnectionClosedError, ReadTimeoutError])
-def test_dropped_connections_do_not_end_the_wait(service, caplog, error):
-    remaining = list(range(20))
+class Flaky(http.server.BaseHTTPRequestHandler):
+    """Before each good reply it hangs up, breaks a reply off, and throttles."""
 
-    def drop(**_):
-        if remaining and remaining.pop() % 10:
-            raise error(endpoint_url="http://127.0.0.1")
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        turn = next(self.server.turns)
+        if turn == "hang up":
+            return
+        reply = {
+            "TrainingJobArn": "arn",
+            "TrainingJobStatus": "Completed",
+            "SecondaryStatus": "Completed",
+            "logStreams": [{"logStreamName": FIRST}],
+            "events": [] if "nextToken" in asked else [{"timestamp": 1, "message": "hello"}],
+            "nextForwardToken": "end",
+        }
+        body = json.dumps({"__type": "ThrottlingException"} if turn == "throttle" else reply)
+        self.send_response(400 if turn == "throttle" else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[: 5 if turn == "break off" else None].encode())
 
-    for client in service.clients.values():
-        client.meta.events.register("provide-client-params", drop)
-    service.status("Completed")
-    service.streams(FIRST)
-    service.page(FIRST, None, "a", 1)
-    service.page(FIRST, "a", "a")
-    assert service.wait() == "Completed"
-    assert (shown(caplog), remaining) == (["algo-1 | 1"], [])
+
+def test_the_command_outlasts_a_flaky_connection(remote, tmp_path, monkeypatch):
+    (tmp_path / "request.json").write_text(json.dumps(remote))
+    with http.server.HTTPServer(("127.0.0.1", 0), Flaky) as server:
+        server.turns = itertools.cycle(["answer", "hang up", "break off", *["throttle"] * 5])
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        try:
+            done = ferrostep_job("submit", tmp_path / "request.json", "--wait", "--poll", "0")
+        finally:
+            server.shutdown()
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("algo-1 | hello") == 1

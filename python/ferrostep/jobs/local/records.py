@@ -100,7 +100,10 @@ def describe_local(name: str) -> Description:
     """A local job's state, shaped like DescribeTrainingJob's reply, without environment values."""
     folder = folder_of(name)
     if not (folder / _RECORD).exists():
-        raise ValueError(f"no local job is named {name} in {folder.parent}")
+        raise ValueError(
+            f"no local job is named {name} in {folder.parent}; for a job on SageMaker,"
+            " give the command --sagemaker"
+        )
     with open(folder / _LOCK, "ab") as lock:
         has_runner = not try_lock(lock.fileno(), exclusive=False)
     # Read only now: a runner that has let go of the lock has nothing more to write.

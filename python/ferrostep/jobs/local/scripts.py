@@ -67,7 +67,7 @@ class Script:
     def install(self, layout: Layout) -> Path:
         """Give a host its own copy of the source, and return the folder."""
         folder = self._folder(layout)
-        shutil.copytree(self.source, folder, symlinks=True)
+        shutil.copytree(self.source, folder, symlinks=True, copy_function=shutil.copy)
         if not self.program.endswith(".py") and not self._is_package():
             (folder / self.program).chmod(0o700)
         (layout.base / _SHIMS).mkdir()

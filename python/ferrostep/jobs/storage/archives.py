@@ -89,6 +89,7 @@ def _extract(archive: tarfile.TarFile, folder: Path, limits: Limits) -> None:
     """tarfile's own filter is missing before Python 3.11.4, and limits no size."""
     room, size = shutil.disk_usage(folder).free, 0
     links: dict[Path, tarfile.TarInfo] = {}
+    last_made = folder
     for count, member in enumerate(archive, 1):
         is_top = member.isdir() and not member.name.strip("./") and ".." not in member.name
         target = folder if is_top else path_inside(folder, member.name)
@@ -97,7 +98,9 @@ def _extract(archive: tarfile.TarFile, folder: Path, limits: Limits) -> None:
         limits.check(count, size)
         if size > room:
             raise ValueError(f"it holds more than the {room >> 20:,} MiB that the disk has free")
-        (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
+        if (needed := target if member.isdir() else target.parent) != last_made:
+            needed.mkdir(parents=True, exist_ok=True)
+            last_made = needed
         if member.issym():
             links[target] = member
         elif original:

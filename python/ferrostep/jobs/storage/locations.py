@@ -99,10 +99,11 @@ def local_path(uri: str) -> Path:
 
 def path_inside(folder: Path, name: str) -> Path:
     """The path of a slash-separated name inside `folder`, which it cannot leave."""
-    path = folder.joinpath(*name.split("/"))
-    if path == folder or not path.is_relative_to(folder) or ".." in path.relative_to(folder).parts:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    # Windows would also read a backslash or a drive in a name.
+    if not parts or ".." in parts or (os.name == "nt" and ("\\" in name or ":" in name)):
         raise ValueError(f"the name {name!r} would lead outside its folder")
-    return path
+    return folder.joinpath(*parts)
 
 
 def download_targets(files: Mapping[str, Location], folder: Path) -> dict[Path, Location]:
