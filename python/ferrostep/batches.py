@@ -42,11 +42,16 @@ class _Data(Protocol):
 class Epochs(Generic[T]):
     """What `Batches` and `ferrostep.torch.Loader` share: each `for` is the next epoch."""
 
+    #: There is none. Lightning looks for it wherever there is a `sampler`.
+    batch_sampler = None
+
     _batcher: _core.Batcher
     # Whether a loaded position is waiting for its first batch.
     _is_restored = False
     # Our epoch's number minus the caller's, which differ if the caller lost count on resuming.
     _lead = 0
+    # The epoch that `set_epoch` moved on to from a loaded, finished one.
+    _moved_to: int | None = None
 
     def _epoch(self) -> Iterator[T]:
         raise NotImplementedError
@@ -74,13 +79,16 @@ class Epochs(Generic[T]):
         first, and a finished one is passed over if `epoch` is later.
         """
         batcher = self._current()
+        saved, batch = batcher.position()
+        # Resuming towards `max_steps`, Lightning ends that epoch after one batch. It goes on.
+        if (saved, batch) == (self._moved_to, 1) and len(batcher) > 1:
+            self._is_restored, self._moved_to = True, None
         if not self._is_restored:
             batcher.seek(max(epoch + self._lead, 0) if self._lead else epoch, 0)
             return
-        saved, batch = batcher.position()
         if batch == len(batcher) and epoch > saved:
-            saved += 1
-            batcher.seek(saved, 0)
+            saved, batch, self._moved_to = saved + 1, 0, saved + 1
+        batcher.seek(saved, batch)
         self._lead = saved - epoch
 
     @property

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .from_arrow import TableReader, pa
+from .from_arrow import TableReader
+from .load_pyarrow import pa
 from .loading import Loading, rows_per_piece
 from .selection import Selection
 from .to_arrow import numbers

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Floats, as_float32
-from .._extras import require
+from .load_pyarrow import pa
 from .loading import Loading, blank, rows_per_piece
 from .selection import VECTOR_FIELDS, Selection
-
-pa: Any = require("pyarrow", "arrow")
 
 #: A field's metadata holds NumPy's name under this key, for a type that Arrow lacks.
 DTYPE_KEY = b"numpy.dtype"
@@ -145,7 +143,9 @@ def _extra(name: str, given: Any, dtype: str | None, loading: Loading) -> tuple[
                 row = loading.row + np.searchsorted(offsets, odd.argmax(), "right") - 1
                 raise ValueError(f"row {row}: {name} has inner lists of different lengths")
         offsets = inner[offsets]
-    if isinstance(given.type, pa.FixedShapeTensorType) and not given.type.permutation:
+    if isinstance(given.type, pa.FixedShapeTensorType):
+        if (order := given.type.permutation or []) != sorted(order):
+            raise TypeError(f"{name} holds tensors with permuted axes; make them contiguous first")
         shape = given.type.shape
     if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
         array = array.cast(pa.float64() if getattr(array.type, "scale", 1) > 0 else pa.int64())

@@ -10,7 +10,8 @@ from typing import Any
 from .. import _core
 from .._extras import require
 from .folders import partition_of
-from .from_arrow import TableReader, pa
+from .from_arrow import TableReader
+from .load_pyarrow import pa
 from .loading import PIECE_BYTES, Loading, rows_per_piece
 from .read_ahead import read_ahead
 from .selection import Selection
@@ -121,7 +122,9 @@ def _load_ipc(loading: Loading, selection: Selection, path: Path, total_bytes: i
             forget_pages()
             reader.add(piece)
         # A compressed batch is unpacked whole, and must go before the next one comes.
-        batch = piece = None
+        is_large, batch, piece = batch.nbytes > 2 * PIECE_BYTES, None, None
+        if is_large:
+            pa.default_memory_pool().release_unused()
 
 
 def load_arrow(loading: Loading, selection: Selection, paths: list[Path]) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .from_arrow import DTYPE_KEY, pa
+from .from_arrow import DTYPE_KEY
+from .load_pyarrow import pa
 from .selection import FIELDS, VECTOR_FIELDS
 
 _FLOAT32 = pa.float32()

@@ -8,7 +8,7 @@ import numpy as np
 from .. import _core
 from .._extras import require
 from .._files import StrPath, replacing
-from .from_arrow import pa
+from .load_pyarrow import pa
 from .loading import PIECE_BYTES, rows_per_piece
 from .to_arrow import to_batch, uniform_fields
 
