@@ -132,7 +132,7 @@ def test_other_json_is_refused(text):
         (lambda: fs.BatchConfig(shuffle="no"), "shuffle"),
         (lambda: fs.TrainingExample("12", 1), "embedding"),
         (lambda: fs.TrainingExample([1], 1, tags="en"), "tags"),
-        (lambda: fs.TrainingExample([1], 1).with_route(3), "route"),
+        (lambda: fs.TrainingExample([1], 1).with_route([3]), "route"),
     ],
 )
 def test_wrong_types_are_refused(make, message):

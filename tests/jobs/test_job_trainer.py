@@ -16,6 +16,7 @@ from job_support import archived, channel, eventually, host_pids, statuses
 
 import ferrostep as fs
 from ferrostep import jobs
+from ferrostep.cli import main
 from ferrostep.jobs.trainer import rank_variables
 from ferrostep.recipe import Recipe
 
@@ -99,7 +100,7 @@ def test_a_bad_hyperparameter_is_refused_before_the_job_starts(request_for, chan
     ("distributions", "expected"),
     [
         ({"training": "FullyReplicated"}, "needs a channel named train"),
-        ({"train": "FullyReplicated", "test": "FullyReplicated"}, "only train and validation"),
+        ({"train": "FullyReplicated", "test": "FullyReplicated"}, "reads only train"),
         ({"train": "FullyReplicated", "validation": "ShardedByS3Key"}, "only if train is too"),
     ],
 )
@@ -127,7 +128,7 @@ def test_a_job_trains_the_model_the_library_would(
     metrics = {item["MetricName"]: item["Value"] for item in job["FinalMetricDataList"]}
     assert metrics.keys() == {"train:loss", "validation:loss"}
     assert metrics["train:loss"] == summary["loss"]
-    assert len(list((tmp_path / "board").glob("events.*"))) == 1
+    assert len(list((tmp_path / "board").rglob("events.*"))) == 1
 
 
 def test_the_examples_are_usable(tmp_path, monkeypatch):
@@ -135,8 +136,7 @@ def test_the_examples_are_usable(tmp_path, monkeypatch):
     request = jobs.CreateTrainingJobRequest.read("examples/job.json")
     job = jobs.run_local(request.replace(output_data_config={"S3OutputPath": tmp_path.as_uri()}))
     assert json.loads(archived(job, "output")["summary.json"])["metrics"]["accuracy"] > 0.9
-    remote = jobs.CreateTrainingJobRequest.read("examples/job_sagemaker.json").to_boto3()
-    assert jobs.sagemaker.plan_sagemaker(remote) == remote
+    assert main(["job", "validate", "examples/job_sagemaker.json", "--for", "sagemaker"]) == 0
 
 
 def test_bad_data_becomes_the_failure_reason(request_for, tmp_path):
@@ -206,13 +206,11 @@ def test_sharded_hosts_match_one_process(request_for, encoder_of, trained_direct
     # One batch holds every row, so the order is immaterial. The third host gets no file.
     options = {"batch_size": 100, "validation": folder, "instance_count": 3}
     job = jobs.run_local(request_for(train=folder, sharded=True, **options))
-    assert json.loads(archived(job, "output")["summary.json"])["rows"] == 70
+    assert json.loads(archived(job, "output")["summary.json"])["rows"] == 100
     np.testing.assert_allclose(encoder_of(job), trained_directly(folder, batch_size=100), atol=1e-5)
 
 
-def test_a_dead_rank_fails_the_job_and_a_rerun_resumes(
-    request_for, start, encoder_of, trained_directly, tmp_path
-):
+def test_a_dead_rank_fails_the_job_and_a_rerun_resumes(request_for, start, encoder_of, tmp_path):
     options = {"instance_count": 2, "checkpoint": tmp_path / "state", "batch_size": 256}
     running = start(request_for(num_epochs=10**6, **options))
     eventually((tmp_path / "state/checkpoint.safetensors").exists)
@@ -225,5 +223,5 @@ def test_a_dead_rank_fails_the_job_and_a_rerun_resumes(
     total = epochs_logged(tmp_path, "job")[-1] + 3
     rerun = jobs.run_local(request_for("rerun", num_epochs=total, **options))
     assert epochs_logged(tmp_path, "rerun")[0] > 1
-    expected = trained_directly(num_epochs=total, batch_size=256)
-    np.testing.assert_allclose(encoder_of(rerun), expected, atol=1e-2)
+    unbroken = request_for("unbroken", num_epochs=total, **options | {"checkpoint": None})
+    np.testing.assert_array_equal(encoder_of(rerun), encoder_of(jobs.run_local(unbroken)))

@@ -1,6 +1,7 @@
 """The loop around the models: validation, stopping, checkpoints and signals."""
 
 import os
+import pickle
 import signal
 import subprocess
 import time
@@ -11,7 +12,7 @@ import safetensors.numpy
 
 import ferrostep as fs
 
-from support import MODELS, ROOT, bits_of, clustered, python, python_command
+from support import MODELS, ROOT, bits_of, clustered, normal, python, python_command
 
 DATA = clustered(quality=np.linspace(0, 1, 300))
 SHORT = fs.TrainingConfig(num_epochs=6)
@@ -53,11 +54,14 @@ def test_the_validation_loss_is_the_real_one():
 
 @each_model
 def test_early_stopping_keeps_the_best_weights(name):
-    noise = [
-        clustered(40, 60, seed=seed, route=list("ab") * 20, reward=np.sin(np.arange(40)))
-        for seed in (0, 1)
-    ]
-    model, seen = MODELS[name](60), []
+    def noisy(seed):
+        x = normal(40, 20, seed=seed)
+        score = x.sum(axis=1) / 2 + normal(40, seed=seed + 2)
+        route = np.where(score > 0, "a", "b") if name == "router" else None
+        return fs.ExampleSet.from_arrays(x, route=route, reward=score)
+
+    noise = [noisy(0), noisy(1)]
+    model, seen = MODELS[name](20), []
     history = model.train(
         noise[0],
         fs.TrainingConfig(learning_rate=0.02),
@@ -70,6 +74,54 @@ def test_early_stopping_keeps_the_best_weights(name):
         and history.best_epoch == np.argmin(history.validation_loss) + 1 == len(seen) - 3
     )
     assert bits_of(model) == seen[history.best_epoch - 1]
+
+
+@each_model
+@pytest.mark.parametrize("has_validation", [True, False])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_early_stopping_never_ends_worse_than_it_began(name, has_validation, is_resumed, tmp_path):
+    model = MODELS[name]()
+    mixed = clustered(route=np.roll(DATA.route, 1), quality=np.linspace(0, 1, 300))
+    model.train(mixed, fs.TrainingConfig(learning_rate=0.01))
+    before, config = bits_of(model), fs.TrainingConfig(learning_rate=1)
+    options = {
+        "batching": fs.BatchConfig(early_stopping_patience=3),
+        "validation": mixed if has_validation else None,
+        "checkpoint": tmp_path,
+    }
+    if is_resumed:
+        with pytest.raises(ZeroDivisionError):
+            model.train(mixed, config, callback=raising(ZeroDivisionError, 2), **options)
+    assert model.train(mixed, config, **options).best_epoch == 0 and bits_of(model) == before
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda config: config,
+        lambda config: pickle.loads(pickle.dumps(config)),
+        lambda config: config.replace(drop_last=False),
+    ],
+)
+@pytest.mark.parametrize(
+    ("batching", "epochs", "size"),
+    [
+        (fs.BatchConfig(early_stopping_patience=50), 7, 100),
+        (fs.BatchConfig(epochs=1), 1, 100),
+        (fs.BatchConfig(batch_size=32), 7, 32),
+        (fs.BatchConfig().replace(epochs=2), 2, 100),
+        (fs.BatchConfig.from_json('{"epochs": 3}'), 3, 100),
+        (fs.BatchConfig.from_dict({"batch_size": 9}), 7, 9),
+        (fs.BatchConfig.from_json(fs.BatchConfig().to_json()), 1, 32),
+        (fs.BatchConfig.single_pass(), 1, 300),
+    ],
+)
+def test_a_setting_left_out_follows_the_training_config(batching, epochs, size, copy):
+    config = fs.TrainingConfig(num_epochs=7, batch_size=100)
+    plain = fs.Router().train(DATA, fs.TrainingConfig(num_epochs=epochs, batch_size=size))
+    assert copy(batching) == batching and copy(batching).to_json() == batching.to_json()
+    history = fs.Router().train(DATA, config, batching=copy(batching))
+    assert history.loss == pytest.approx(plain.loss, rel=1e-6)
 
 
 @each_model

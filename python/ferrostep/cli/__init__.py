@@ -43,6 +43,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         # Loading the other commands would take longer than a small job does.
         if name == chosen:
             getattr(importlib.import_module(f".{module}", __name__), function)(command)
+            if name == "train" and argv[0] == name:
+                # Its kind of model is optional, which alone would tie the data to come next.
+                return command.parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
 
 

@@ -23,6 +23,8 @@ def printable(text: str) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
+    if isinstance(value, list) and value and all(isinstance(item, float) for item in value):
+        return " ".join(map(_text, value))
     return "none" if value in (None, {}) else str(value)
 
 

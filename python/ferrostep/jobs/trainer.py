@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,16 +15,18 @@ from .container import (
     BASE_VARIABLE,
     CHECKPOINTS,
     DEFAULT_BASE,
+    LOOPBACK_ADDRESS,
     TENSORBOARD,
     Layout,
     SyncedFolder,
 )
-from .hosts import LOOPBACK_ADDRESS
 from .hyperparameters import recipe_from_hyperparameters
-from .rules import Members
+from .request import Members
+from .storage.archives import unpack
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
+_ARCHIVE = ".tar.gz"
 _RENDEZVOUS_PORT = "29500"
 
 
@@ -35,7 +38,15 @@ def main(arguments: Sequence[str]) -> int:
     layout = Layout(Path(os.environ.get(BASE_VARIABLE, DEFAULT_BASE)))
     try:
         _train(layout)
-    except (ValueError, TypeError, OSError, ImportError, ArithmeticError, RuntimeError) as error:
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        ImportError,
+        ArithmeticError,
+        RuntimeError,
+        MemoryError,
+    ) as error:
         print(f"error: {error}", file=sys.stderr)
         if layout.output.is_dir():
             layout.failure.write_text(str(error), encoding="utf-8", errors="replace")
@@ -59,16 +70,19 @@ def rank_variables(resources: Members) -> dict[str, str]:
 
 
 def _train(layout: Layout) -> None:
-    recipe = recipe_from_hyperparameters(layout.read_config("hyperparameters"))
     channels = layout.read_config("inputdataconfig")
+    recipe = recipe_from_hyperparameters(layout.read_config("hyperparameters"), "model" in channels)
     if "train" not in channels:
         raise ValueError("the job has no channel named train")
     os.environ.update(rank_variables(layout.read_config("resourceconfig")))
     is_first = os.environ["RANK"] == "0"
-    with _loopback_store():
+    layout.output_data.mkdir(parents=True, exist_ok=True)
+    with _loopback_store(), _saved_model(layout, "model" in channels) as start_from:
         summary = recipe.run(
             _channel(layout, "train"),
             layout.model / MODEL_FILE,
+            start_from=start_from,
+            plot=layout.output_data / Path(recipe.plot).name if recipe.plot else None,
             validation=_channel(layout, "validation"),
             checkpoint=_folder(layout, CHECKPOINTS),
             tensorboard=_folder(layout, TENSORBOARD),
@@ -78,8 +92,32 @@ def _train(layout: Layout) -> None:
         )
     if is_first:
         print("final", *(f"{name}={value}" for name, value in summary["metrics"].items()))
-        layout.output_data.mkdir(parents=True, exist_ok=True)
         (layout.output_data / SUMMARY_FILE).write_text(result_to_json(summary), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _saved_model(layout: Layout, is_given: bool) -> Iterator[Path | None]:
+    """The model in the ``model`` channel, which may be an earlier job's archive."""
+    if not is_given:
+        yield None
+        return
+    found = _only_model(layout.channel("model"))
+    if not found.name.endswith(_ARCHIVE):
+        yield found
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        unpack(found, Path(scratch, "model"))
+        yield _only_model(Path(scratch, "model"))
+
+
+def _only_model(folder: Path) -> Path:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    named = [path for path in files if path.name in (MODEL_FILE, f"model{_ARCHIVE}")]
+    models = named or [path for path in files if path.suffix == ".safetensors"] or files
+    if len(models) != 1:
+        listed = ", ".join(str(path.relative_to(folder)) for path in models[:5]) or "nothing"
+        raise ValueError(f"the model channel must hold one saved model, but holds {listed}")
+    return models[0]
 
 
 @contextlib.contextmanager

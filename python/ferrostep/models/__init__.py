@@ -1,11 +1,14 @@
 """The three models, their training and their metrics."""
 
+from .costs import CostCurve
 from .metrics import ReconstructionMetrics, RouterMetrics, ScorerMetrics
 from .trainable import ContinuousTokenizer, Router, Scorer, load
-from .training import Epoch, History
+from .training import Chosen, Epoch, History
 
 __all__ = [
+    "Chosen",
     "ContinuousTokenizer",
+    "CostCurve",
     "Epoch",
     "History",
     "ReconstructionMetrics",

@@ -11,7 +11,7 @@ from .._extras import require
 
 
 class Transport:
-    """The two collectives that the training loop needs, on the default process group."""
+    """The collectives that the training loop needs, on the default process group."""
 
     def __init__(self) -> None:
         self._torch: Any = require("torch", "torch")
@@ -40,6 +40,22 @@ class Transport:
             if buffer:
                 self._group.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank)
         return [bytes(buffer) for buffer in buffers]
+
+
+@contextlib.contextmanager
+def together(group: Transport | None) -> Iterator[None]:
+    """If the block fails on any rank, it fails on all, and each names the cause."""
+    if group is None:
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        group.exchange((str(error) or repr(error)).encode(errors="replace"))
+        raise
+    for rank, cause in enumerate(group.exchange(b"")):
+        if cause:
+            raise ValueError(f"rank {rank}: {cause.decode()}")
 
 
 @contextlib.contextmanager

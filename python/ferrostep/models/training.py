@@ -7,12 +7,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .._extras import require
-from .._files import StrPath, replacing
+from .._files import StrPath
+from .plots import saved_axes
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,31 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    """What a router or a scorer decided for itself.
+
+    Attributes:
+        method: "ridge" if a scorer was solved for directly, or "held_out" if rows that were held
+            out decided the number of epochs.
+        num_epochs: The epochs on all the rows. A direct fit counts as one.
+        learning_rate: That of the last epoch.
+        batch_size: The examples in a step.
+        held_out_rows: How many rows were held out, over all folds; 0 if they were too few.
+        held_out_loss: Those rows' loss before training, and then after each epoch.
+        penalty: For a direct fit, each route's ridge penalty, in the units of scikit-learn's
+            `alpha`.
+    """
+
+    method: Literal["ridge", "held_out"]
+    num_epochs: int = 1
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    held_out_rows: int = 0
+    held_out_loss: list[float] = field(default_factory=list, repr=False)
+    penalty: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class History:
     """The course of a training run, resumed parts included.
 
@@ -32,8 +58,10 @@ class History:
         loss: One value an epoch.
         validation_loss: One value an epoch, or empty with no validation data.
         best_epoch: The epoch, from 1, of the lowest validation loss or, with none, training loss.
+            It is 0 if early stopping went back to the starting weights.
         stopped_early: Whether early stopping or the callback ended the run.
         skipped: How many rows were left out because they have no route.
+        chosen: What the model decided for itself, if anything.
     """
 
     loss: list[float]
@@ -41,36 +69,23 @@ class History:
     best_epoch: int | None
     stopped_early: bool
     skipped: int
+    chosen: Chosen | None = None
 
     def plot(self, path: StrPath) -> None:
         """Draw the loss curves in the image format that `path` names. Needs the `plot` extra."""
-        figure = plot_figure(path)
-        axes = figure.subplots()
-        curves = {"training": self.loss, "validation": self.validation_loss}
-        for label, values in curves.items():
-            if values:
-                marker = "o" if len(values) <= 20 else None
-                axes.plot(range(1, len(values) + 1), values, label=label, marker=marker)
-        everything = self.loss + self.validation_loss
-        if everything and 0 < 10 * min(everything) < max(everything):
-            axes.set_yscale("log")
-        axes.set(xlabel="epoch", ylabel="loss")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.grid(alpha=0.3, which="both")
-        axes.legend()
-        with replacing(path) as temporary:
-            figure.savefig(temporary.path, format=Path(path).suffix[1:].lower())
-
-
-def plot_figure(path: StrPath) -> Any:
-    """An empty figure, if it could be saved under this name."""
-    figure = require("matplotlib.figure", "plot").Figure(
-        figsize=(7, 4), dpi=120, layout="constrained"
-    )
-    formats = figure.canvas.get_supported_filetypes()
-    if Path(path).suffix[1:].lower() not in formats:
-        raise ValueError(f"{path}: a plot's name must end in one of .{', .'.join(formats)}")
-    return figure
+        with saved_axes(path) as axes:
+            curves = {"training": self.loss, "validation": self.validation_loss}
+            if self.chosen is not None:
+                curves["held out, while choosing"] = self.chosen.held_out_loss[1:]
+            for label, values in curves.items():
+                if values:
+                    marker = "o" if len(values) <= 20 else None
+                    axes.plot(range(1, len(values) + 1), values, label=label, marker=marker)
+            everything = self.loss + self.validation_loss
+            if everything and 0 < 10 * min(everything) < max(everything):
+                axes.set_yscale("log")
+            axes.set(xlabel="epoch", ylabel="loss")
+            axes.xaxis.get_major_locator().set_params(integer=True)
 
 
 @contextlib.contextmanager
@@ -93,8 +108,12 @@ def progress_bar(
 
     def show(done: int, total: int, loss: float | None) -> None:
         nonlocal bar
-        if bar is None:
-            bar = tqdm(desc="training", total=total, initial=done, unit="step", **size)
+        if bar is None or (bar.total or 0) != total:
+            if bar is not None:
+                bar.close()
+            # A total of 0 means that the epochs are still being chosen.
+            name = "training" if total else "choosing epochs"
+            bar = tqdm(desc=name, total=total or None, initial=done, unit="step", **size)
         if loss is not None:
             bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
         bar.update(done - bar.n)

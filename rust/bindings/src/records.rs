@@ -9,6 +9,7 @@ use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple, PyType};
 
 use crate::arguments::read;
 use crate::errors::{OrRaise, wrong_type};
+use crate::examples::labels::{label_names, route_name};
 
 /// A message about an unknown key that names the nearest field.
 #[pyfunction]
@@ -40,11 +41,32 @@ fn show(value: &serde_json::Value, py: Python) -> PyResult<String> {
     })
 }
 
+/// For a record to which it makes no difference whether a field was given.
+fn ignore<T>(_: &mut T, _: &str) {}
+
+/// A field's own reader, or else the one for its type.
+macro_rules! or_read {
+    () => {
+        read
+    };
+    ($reader:expr) => {
+        $reader
+    };
+}
+
+fn route(_: &str, value: &Bound<PyAny>) -> PyResult<Option<String>> {
+    route_name(value)
+}
+
+fn weight(field: &str, value: &Bound<PyAny>) -> PyResult<f32> {
+    Ok(read::<Option<f32>>(field, value)?.unwrap_or(1.0))
+}
+
 /// Declares a class with a getter per field and the methods that all records share.
 macro_rules! record {
     (
-        $(#[$doc:meta])* $name:ident from $blank:expr, requiring $required:expr;
-        $($(#[$field_doc:meta])* $field:ident: $type:ty,)+ ; $($methods:tt)*
+        $(#[$doc:meta])* $name:ident from $blank:expr, requiring $required:expr, noting $note:expr, pickled by $pickle:expr;
+        $($(#[$field_doc:meta])* $field:ident: $type:ty $(= $reader:expr)?,)+ ; $($methods:tt)*
     ) => {
         $(#[$doc])*
         #[pyclass(frozen, eq, module = "ferrostep")]
@@ -59,9 +81,10 @@ macro_rules! record {
             /// Returns whether there is such a field.
             fn set(record: &mut core::$name, key: &str, value: &Bound<PyAny>) -> PyResult<bool> {
                 match key {
-                    $(stringify!($field) => record.$field = read(key, value)?,)+
+                    $(stringify!($field) => record.$field = or_read!($($reader)?)(key, value)?,)+
                     _ => return Ok(false),
                 }
+                $note(record, key);
                 Ok(true)
             }
 
@@ -158,7 +181,7 @@ macro_rules! record {
             }
 
             fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
-                Ok((slf.get_type().getattr("from_json")?, (slf.get().0.to_json(),)))
+                Ok((slf.get_type().getattr("from_json")?, ($pickle(&slf.get().0),)))
             }
 
             $($methods)*
@@ -168,7 +191,7 @@ macro_rules! record {
 
 record! {
     /// AdamW's settings and the length of a run: kizzasi-tokenizer's `TrainingConfig`. Immutable.
-    TrainingConfig from core::TrainingConfig::default(), requiring [];
+    TrainingConfig from core::TrainingConfig::default(), requiring [], noting ignore, pickled by Record::to_json;
     /// The step size.
     learning_rate: f64,
     /// Decoupled decay: each step shrinks a weight by `learning_rate * weight_decay` of itself.
@@ -197,7 +220,10 @@ record! {
 
 record! {
     /// How examples are batched: ruvector-sona's `BatchConfig`. Immutable.
-    BatchConfig from core::BatchConfig::default(), requiring [];
+    ///
+    /// In training, `batch_size` and `epochs` follow the `TrainingConfig` unless they are given.
+    BatchConfig from core::BatchConfig::blank(), requiring [],
+        noting core::BatchConfig::mark_given, pickled by core::BatchConfig::to_given_json;
     /// Examples in a batch, over all ranks.
     batch_size: usize,
     /// Whether each epoch has a new random order.
@@ -218,7 +244,7 @@ record! {
         text_signature = "(*, batch_size=32, shuffle=True, drop_last=False, epochs=1, early_stopping_patience=None, min_quality_improvement=0.001)"
     )]
     fn new(fields: Option<&Bound<PyDict>>) -> PyResult<Self> {
-        Self::with_keywords(core::BatchConfig::default(), fields)
+        Self::with_keywords(core::BatchConfig::blank(), fields)
     }
 
     /// All rows in one batch, once, in order.
@@ -240,7 +266,8 @@ record! {
     /// An embedding and how well it went: ruvector-sona's `TrainingExample`.
     ///
     /// Immutable: each `with_*` method returns a new example. Numbers are stored as float32.
-    TrainingExample from core::TrainingExample::new(Vec::new(), 0.0), requiring ["embedding", "quality"];
+    TrainingExample from core::TrainingExample::new(Vec::new(), 0.0), requiring ["embedding", "quality"],
+        noting ignore, pickled by Record::to_json;
     /// The input vector.
     embedding: Vec<f32>,
     /// Another input vector, if there is one.
@@ -252,13 +279,13 @@ record! {
     /// A reward of any size, if there is one.
     reward: Option<f32>,
     /// The route that was taken, if any.
-    route: Option<String>,
+    route: Option<String> = route,
     /// Free-form context strings.
-    context: Vec<String>,
+    context: Vec<String> = label_names,
     /// The example's importance, at least 0.
-    weight: f32,
+    weight: f32 = weight,
     /// Labels to filter by.
-    tags: Vec<String>,
+    tags: Vec<String> = label_names,
     ;
 
     #[new]
@@ -287,7 +314,7 @@ record! {
 
     /// A copy with this route.
     fn with_route(&self, route: &Bound<PyAny>) -> PyResult<Self> {
-        Ok(Self(self.0.clone().with_route(read::<String>("route", route)?)))
+        Ok(Self(core::TrainingExample { route: route_name(route)?, ..self.0.clone() }))
     }
 
     /// A copy with this weight.

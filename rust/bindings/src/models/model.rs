@@ -1,101 +1,48 @@
 //! The engine behind the three model classes.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use ferrostep_core::models::{self as core, Linear, Matrix, Router, Scorer, Tokenizer};
-use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use ferrostep_core::data::{Builder, ExampleSet};
+use ferrostep_core::models::{self as core, Linear, Router, Scorer, Tokenizer};
+use ferrostep_core::runtime::memory;
+use ferrostep_core::train::Learner;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyTuple};
 
+use super::group::Group;
+use super::rows::{Rows, matrix};
+use super::shared::Shared;
 use super::training;
 use crate::arguments::{choice, read};
-use crate::arrays::{self, Float32};
-use crate::errors::{OrRaise, detach_if, interruptibly};
+use crate::arrays;
+use crate::errors::{OrRaise, from_python, interruptibly};
 use crate::examples::Examples;
+use crate::records::{TrainingConfig, TrainingExample};
 
-/// One vector or a matrix of them. Results for a vector have no row dimension either.
-struct Input<'py>(Float32<'py>);
-
-impl<'py> Input<'py> {
-    fn new(field: &str, value: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let array = arrays::float32(field, value)?;
-        match array.shape() {
-            [_] | [_, _] => Ok(Self(array)),
-            shape => Err(PyValueError::new_err(format!(
-                "{field} must have one or two dimensions, but has shape {shape:?}"
-            ))),
-        }
-    }
-
-    fn matrix(&self) -> Matrix<'_> {
-        Matrix { values: self.0.values(), width: *self.0.shape().last().expect("checked in new") }
-    }
-
-    fn run<T: Send>(
-        &self,
-        py: Python,
-        work: impl FnOnce(Matrix) -> ferrostep_core::Result<T> + Send,
-    ) -> PyResult<T> {
-        let matrix = self.matrix();
-        detach_if(py, matrix.values.len() > 1 << 13, || work(matrix)).or_raise()
-    }
-
-    /// An array with `width` values for each row, or with one.
-    fn results(
-        &self,
-        py: Python<'py>,
-        values: Vec<f32>,
-        width: Option<usize>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        match (self.0.shape(), width) {
-            (&[rows, _], Some(width)) => arrays::owned(py, values, &[rows, width]),
-            (&[rows, _], None) => arrays::owned(py, values, &[rows]),
-            (_, Some(width)) => arrays::owned(py, values, &[width]),
-            (_, None) => values[0].into_bound_py_any(py),
-        }
-    }
-
-    fn names(
-        &self,
-        py: Python<'py>,
-        routes: &[String],
-        chosen: &[usize],
-    ) -> PyResult<Bound<'py, PyAny>> {
-        if self.0.shape().len() == 1 {
-            return routes[chosen[0]].as_str().into_bound_py_any(py);
-        }
-        let mut strings = vec![None; routes.len()];
-        let name =
-            |&at: &usize| strings[at].get_or_insert_with(|| PyString::new(py, &routes[at])).clone();
-        Ok(PyList::new(py, chosen.iter().map(name))?.into_any())
-    }
-}
-
-/// Each row of a matrix as a JSON array, in the shortest digits that give the same f32.
-#[pyfunction]
-pub fn rows_to_json(matrix: &Bound<PyAny>) -> PyResult<Vec<String>> {
-    let input = Input::new("matrix", matrix)?;
-    let Matrix { values, width } = input.matrix();
-    Ok(values
-        .chunks(width.max(1))
-        .map(|row| serde_json::to_string(row).expect("plain data serializes"))
-        .collect())
-}
+/// An update of fewer weights × rows than this keeps the GIL.
+const LONG_UPDATE: usize = 1 << 17;
 
 #[pyclass(frozen, module = "ferrostep._core")]
-pub struct Model {
-    /// Training works on a copy and publishes it here, so callbacks and other threads can use the model.
-    current: Mutex<Arc<core::Model>>,
-    /// Locked while training. It holds the last run's `Outcome::origin`.
-    pub origin: Mutex<Option<String>>,
-}
+pub struct Model(Shared);
 
 impl From<core::Model> for Model {
     fn from(model: core::Model) -> Self {
-        Self { current: Mutex::new(Arc::new(model)), origin: Mutex::default() }
+        Self(Shared::new((model, Learner::default())))
     }
+}
+
+/// What [`Rows::run`] asks about a model.
+fn reading(model: &core::Model) -> (ferrostep_core::data::VectorField, usize) {
+    (model.features(), model.shape().1)
+}
+
+fn copy<'py>(py: Python<'py>, values: &[f32], shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+    let mut copy = Vec::new();
+    memory::reserve(&mut copy, values.len()).or_raise()?;
+    copy.extend_from_slice(values);
+    arrays::owned(py, copy, shape)
 }
 
 /// Binds the model's variant, or returns an error.
@@ -109,12 +56,8 @@ macro_rules! expect {
 }
 
 impl Model {
-    pub fn current(&self) -> Arc<core::Model> {
-        self.current.lock().expect("held only to assign").clone()
-    }
-
-    pub fn publish(&self, model: core::Model) {
-        *self.current.lock().expect("held only to assign") = Arc::new(model);
+    fn current(&self) -> Arc<core::Model> {
+        self.0.current()
     }
 }
 
@@ -140,9 +83,10 @@ impl Model {
         decoder: &Bound<PyAny>,
         seed: &Bound<PyAny>,
     ) -> PyResult<Self> {
-        let (encoder, decoder) = (Input::new("encoder", encoder)?, Input::new("decoder", decoder)?);
-        let model =
-            Tokenizer::from_weights(encoder.matrix(), decoder.matrix(), read("seed", seed)?);
+        let (encoder, decoder) =
+            (arrays::float32("encoder", encoder)?, arrays::float32("decoder", decoder)?);
+        let (encoder, decoder) = (matrix("encoder", &encoder)?, matrix("decoder", &decoder)?);
+        let model = Tokenizer::from_weights(encoder, decoder, read("seed", seed)?);
         Ok(core::Model::Tokenizer(model.or_raise()?).into())
     }
 
@@ -159,20 +103,28 @@ impl Model {
 
     #[staticmethod]
     fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| core::Model::load(&path)).or_raise().map(Self::from)
+        py.detach(|| Learner::load(&path)).or_raise().map(Shared::new).map(Self)
     }
 
     #[staticmethod]
     fn from_bytes(bytes: &[u8]) -> PyResult<Self> {
-        core::Model::from_bytes(bytes).or_raise().map(Self::from)
+        Learner::from_bytes(bytes).or_raise().map(Shared::new).map(Self)
     }
 
-    fn to_bytes<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, &self.current().archive().to_bytes())
+    fn to_bytes(&self, py: Python) -> PyResult<Py<PyBytes>> {
+        let make = |len, fill: &dyn Fn(&mut [u8])| {
+            let fill = |room: &mut [u8]| {
+                fill(room);
+                Ok(())
+            };
+            Python::attach(|py| PyBytes::new_with(py, len, fill).map(Bound::unbind))
+        };
+        py.detach(|| self.0.with_archive(|archive| archive.with_bytes(make).map_err(from_python)))
+            .or_raise()
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.current().archive().save(&path)).or_raise()
+        py.detach(|| self.0.with_archive(|archive| archive.save(&path))).or_raise()
     }
 
     fn export_kizzasi(&self, py: Python, path: PathBuf) -> PyResult<()> {
@@ -194,7 +146,7 @@ impl Model {
     }
 
     fn routes(&self) -> Vec<String> {
-        self.current().routes().into()
+        self.current().routes().to_vec()
     }
 
     fn shape(&self) -> (usize, usize) {
@@ -205,28 +157,29 @@ impl Model {
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let current = self.current();
         let (inputs, outputs) = current.shape();
+        let scaled;
         let (first, second, shape) = match &*current {
-            core::Model::Tokenizer(model) => (
-                model.encoder().values.into(),
-                model.decoder().values.into(),
-                vec![outputs, inputs],
-            ),
-            core::Model::Router(model) => model
-                .weights_and_bias()
-                .map(|(weights, bias)| (weights, bias, vec![outputs]))
-                .or_raise()?,
-            core::Model::Scorer(model) => model
-                .weights_and_bias()
-                .map(|(weights, bias)| (weights, bias, vec![outputs]))
-                .or_raise()?,
+            core::Model::Tokenizer(model) => {
+                let [encoder, decoder] = model.matrices().or_raise()?;
+                (encoder.values, decoder.values, vec![outputs, inputs])
+            }
+            core::Model::Router(model) => {
+                let (weights, bias) = model.weights_and_bias().or_raise()?;
+                (weights, bias, vec![outputs])
+            }
+            core::Model::Scorer(model) => {
+                scaled = model.weights_and_bias().or_raise()?;
+                (&*scaled.0, &*scaled.1, vec![outputs])
+            }
         };
-        Ok((arrays::owned(py, first, &[inputs, outputs])?, arrays::owned(py, second, &shape)?))
+        Ok((copy(py, first, &[inputs, outputs])?, copy(py, second, &shape)?))
     }
 
     fn encode<'py>(&self, py: Python<'py>, x: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (current, input) = (self.current(), Input::new("x", x)?);
+        let (current, rows) = (self.current(), Rows::new("x", x)?);
         let model = expect!(current, Tokenizer);
-        input.results(py, input.run(py, |x| model.encode(x))?, Some(current.shape().1))
+        let codes = rows.run(py, reading(&current), |x| model.encode(x))?;
+        rows.results(py, codes, Some(current.shape().1))
     }
 
     fn decode<'py>(
@@ -234,9 +187,10 @@ impl Model {
         py: Python<'py>,
         codes: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (current, input) = (self.current(), Input::new("codes", codes)?);
-        let model = expect!(current, Tokenizer);
-        input.results(py, input.run(py, |codes| model.decode(codes))?, Some(current.shape().0))
+        let (current, rows) = (self.current(), Rows::new("codes", codes)?);
+        let (model, width) = (expect!(current, Tokenizer), current.shape().0);
+        let values = rows.run(py, (current.features(), width), |codes| model.decode(codes))?;
+        rows.results(py, values, Some(width))
     }
 
     fn probabilities<'py>(
@@ -244,26 +198,37 @@ impl Model {
         py: Python<'py>,
         x: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (current, input) = (self.current(), Input::new("x", x)?);
+        let (current, rows) = (self.current(), Rows::new("x", x)?);
         let model = expect!(current, Router);
-        input.results(py, input.run(py, |x| model.probabilities(x))?, Some(current.shape().1))
+        let chances = rows.run(py, reading(&current), |x| model.probabilities(x))?;
+        rows.results(py, chances, Some(current.shape().1))
     }
 
-    /// The router's likeliest route, or the scorer's best.
+    /// The router's likeliest route, or the scorer's best, given each route's name and cost.
+    #[pyo3(signature = (x, costs=None))]
     fn choose_route<'py>(
         &self,
         py: Python<'py>,
         x: &Bound<'py, PyAny>,
+        costs: Option<Vec<(String, Bound<PyAny>)>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (current, input) = (self.current(), Input::new("x", x)?);
+        let (current, rows) = (self.current(), Rows::new("x", x)?);
         let chosen = match &*current {
-            core::Model::Scorer(model) => input.run(py, |x| model.best_route(x))?,
+            core::Model::Scorer(model) => {
+                let costs = costs.map(|costs| read_costs(model, costs)).transpose()?;
+                rows.run(py, reading(&current), |x| model.best_route(x, costs.as_deref()))?
+            }
             _ => {
                 let model = expect!(current, Router);
-                input.run(py, |x| model.predict(x))?
+                rows.run(py, reading(&current), |x| model.predict(x))?
             }
         };
-        input.names(py, current.routes(), &chosen)
+        rows.names(py, current.routes(), &chosen)
+    }
+
+    /// Each route's cost, in the order of the routes.
+    fn costs(&self, costs: Vec<(String, Bound<PyAny>)>) -> PyResult<Vec<f64>> {
+        read_costs(expect!(self.current(), Scorer), costs)
     }
 
     fn rewards<'py>(
@@ -272,41 +237,76 @@ impl Model {
         x: &Bound<'py, PyAny>,
         routes: &Bound<PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (current, input) = (self.current(), Input::new("x", x)?);
+        let (current, rows) = (self.current(), Rows::new("x", x)?);
         let (model, count) = (expect!(current, Scorer), current.routes().len());
-        match read::<Option<Vec<String>>>("route", routes)? {
-            Some(routes) => {
-                input.results(py, input.run(py, |x| model.predict_for(x, &routes))?, None)
-            }
-            None => input.results(
-                py,
-                input.run(py, |x| model.predict(x))?,
-                (count > 0).then_some(count),
-            ),
-        }
+        let routes = read::<Option<Vec<String>>>("route", routes)?;
+        let rewards = rows.run(py, reading(&current), |x| match &routes {
+            Some(routes) => model.predict_for(x, routes),
+            None => model.predict(x),
+        })?;
+        rows.results(py, rewards, (routes.is_none() && count > 0).then_some(count))
     }
 
-    /// The fields of the model's kind of metrics, in order.
-    fn evaluate<'py>(&self, py: Python<'py>, examples: &Examples) -> PyResult<Bound<'py, PyTuple>> {
-        let set = &examples.set;
+    /// The fields of the model's kind of metrics, in order, over the rows of all `shards`.
+    fn evaluate<'py>(
+        &self,
+        py: Python<'py>,
+        examples: &Examples,
+        shards: Option<Group>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let (set, shards) = (&examples.set, Group::peers(&shards));
         match &*self.current() {
             core::Model::Tokenizer(model) => {
-                let m = interruptibly(py, |poll| model.evaluate(set, poll))?;
+                let m = interruptibly(py, |poll| model.evaluate(set, shards, poll))?;
                 (m.mse, m.mae, m.snr_db, m.rmse).into_pyobject(py)
             }
             core::Model::Router(model) => {
-                let m = interruptibly(py, |poll| model.evaluate(set, poll))?;
+                let m = interruptibly(py, |poll| model.evaluate(set, shards, poll))?;
                 (m.accuracy, m.rows, m.unseen, m.skipped).into_pyobject(py)
             }
             core::Model::Scorer(model) => {
-                let m = interruptibly(py, |poll| model.evaluate(set, poll))?;
+                let m = interruptibly(py, |poll| model.evaluate(set, shards, poll))?;
                 (m.mse, m.r2, m.rows, m.unseen, m.skipped).into_pyobject(py)
             }
         }
     }
 
+    /// Refuses settings that no data would make right.
+    fn check(&self, settings: training::Settings) -> PyResult<()> {
+        settings.request(&ExampleSet::empty(1))?.check(&self.current()).or_raise()
+    }
+
     /// Returns the history as JSON.
     fn train(&self, py: Python, request: training::Arguments) -> PyResult<String> {
-        training::train(py, self, request)
+        training::train(py, &self.0, request)
     }
+
+    /// Learns from one `TrainingExample` or from `Examples`, and returns their loss beforehand.
+    fn update(
+        &self,
+        py: Python,
+        data: &Bound<PyAny>,
+        config: Option<&TrainingConfig>,
+    ) -> PyResult<Option<f64>> {
+        let set = match data.cast::<TrainingExample>() {
+            Ok(example) => {
+                let mut builder = Builder::default();
+                builder.push(&example.get().0).and_then(|()| builder.finish()).or_raise()?
+            }
+            Err(_) => data.cast::<Examples>()?.get().set.clone(),
+        };
+        let config = config.map(|config| &config.0);
+        let is_short = set.len() * set.width() * self.current().shape().1 < LONG_UPDATE;
+        match is_short.then(|| self.0.idle_learner()).flatten() {
+            Some(mut learner) => {
+                self.0.update_with(&mut learner, &set, config, &|| Ok(())).or_raise()
+            }
+            None => interruptibly(py, |poll| self.0.update(&set, config, poll)),
+        }
+    }
+}
+
+fn read_costs(model: &Scorer, costs: Vec<(String, Bound<PyAny>)>) -> PyResult<Vec<f64>> {
+    let costs = costs.into_iter().map(|(route, cost)| Ok((route, read("each cost", &cost)?)));
+    model.costs(&costs.collect::<PyResult<Vec<_>>>()?).or_raise()
 }

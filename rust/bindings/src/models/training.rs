@@ -1,43 +1,76 @@
-//! Connects the training loop to Python's callbacks, signals and process group.
+//! Connects the training loop to Python's callbacks and signals.
 
 use std::path::PathBuf;
 
 use ferrostep_core::Result;
+use ferrostep_core::data::ExampleSet;
 use ferrostep_core::models;
-use ferrostep_core::train::{self as core, History, Observer, Peers, Request};
-use numpy::{PyArray1, PyArrayMethods};
-use pyo3::exceptions::{PyRuntimeError, PyStopIteration};
+use ferrostep_core::train::{self as core, Choose, History, Observer, Request};
+use pyo3::exceptions::{PyStopIteration, PyValueError};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
-use super::model::Model;
+use super::group::Group;
+use super::shared::Shared;
 use crate::arguments::{choice, read};
 use crate::errors::{OrRaise, Throttle, from_python};
 use crate::examples::Examples;
 use crate::records::{BatchConfig, TrainingConfig};
 
+/// How to train, whatever the data.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Arguments<'py> {
-    data: Bound<'py, Examples>,
-    validation: Option<Bound<'py, Examples>>,
+pub struct Settings<'py> {
     config: Bound<'py, TrainingConfig>,
     batching: Option<Bound<'py, BatchConfig>>,
+    choose: Bound<'py, PyAny>,
     sampling: Bound<'py, PyAny>,
     schedule: Bound<'py, PyAny>,
     max_grad_norm: Bound<'py, PyAny>,
+}
+
+impl Settings<'_> {
+    pub fn request<'a>(&self, data: &'a ExampleSet) -> PyResult<Request<'a>> {
+        let mut choose = Choose::default();
+        for name in read::<Vec<String>>("choose", &self.choose)? {
+            match &*name {
+                "num_epochs" => choose.num_epochs = true,
+                "learning_rate" => choose.learning_rate = true,
+                "batch_size" => choose.batch_size = true,
+                _ => {
+                    return Err(PyValueError::new_err(format!(
+                        "choose takes num_epochs, learning_rate and batch_size, got {name:?}"
+                    )));
+                }
+            }
+        }
+        Ok(Request {
+            batching: self.batching.as_ref().map(|config| config.get().0.clone()),
+            choose,
+            sampling: choice("sampling", &self.sampling)?,
+            schedule: read("schedule", &self.schedule)?,
+            max_grad_norm: read("max_grad_norm", &self.max_grad_norm)?,
+            ..Request::new(data, self.config.get().0.clone())
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Arguments<'py> {
+    settings: Settings<'py>,
+    data: Bound<'py, Examples>,
+    validation: Option<Bound<'py, Examples>>,
     checkpoint: Option<PathBuf>,
     /// Called with the steps done, their total, and the last epoch's loss.
     on_step: Option<Py<PyAny>>,
     /// Called with the epoch's number, loss and validation loss.
     on_epoch: Option<Py<PyAny>>,
-    /// The rank, the world size, and an object with `sum` and `exchange` methods.
-    peers: Option<(usize, usize, Py<PyAny>)>,
+    peers: Option<Group>,
     sharded: bool,
 }
 
 struct Watcher<'a> {
-    model: &'a Model,
+    shared: &'a Shared,
     throttle: Throttle,
     on_step: Option<Py<PyAny>>,
     on_epoch: Option<Py<PyAny>>,
@@ -63,7 +96,7 @@ impl Observer for Watcher<'_> {
 
     fn on_epoch(&self, model: &models::Model, history: &History) -> Result<bool> {
         let Some(hook) = &self.on_epoch else { return Ok(true) };
-        self.model.publish(model.clone());
+        self.shared.publish_trained(model.try_clone()?);
         Python::attach(|py| {
             match hook.call1(
                 py,
@@ -76,77 +109,24 @@ impl Observer for Watcher<'_> {
     }
 }
 
-struct Group {
-    rank: usize,
-    world_size: usize,
-    transport: Py<PyAny>,
-}
-
-impl Peers for Group {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn world_size(&self) -> usize {
-        self.world_size
-    }
-
-    fn sum(&self, values: &mut [f32]) -> Result<()> {
-        // A copy, because a transport that fails may still hold the array.
-        let summed = Python::attach(|py| -> PyResult<()> {
-            let array = PyArray1::from_slice(py, values);
-            self.transport.call_method1(py, "sum", (&array,))?;
-            values.copy_from_slice(array.try_readonly()?.as_slice()?);
-            Ok(())
-        });
-        summed.map_err(from_python)
-    }
-
-    fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let all = Python::attach(|py| {
-            self.transport.call_method1(py, "exchange", (bytes,))?.extract::<Vec<PyBackedBytes>>(py)
-        });
-        Ok(all.map_err(from_python)?.iter().map(|bytes| bytes.to_vec()).collect())
-    }
-}
-
-pub fn train(py: Python, model: &Model, arguments: Arguments) -> PyResult<String> {
-    let Arguments {
-        data,
-        validation,
-        config,
-        batching,
-        checkpoint,
-        on_step,
-        on_epoch,
-        peers,
-        sharded,
-        ..
-    } = arguments;
-    let origin = &mut *model
-        .origin
-        .try_lock()
-        .map_err(|_| PyRuntimeError::new_err("the model is already being trained"))?;
-    let group = peers.map(|(rank, world_size, transport)| Group { rank, world_size, transport });
-    let request = Request {
+pub fn train(py: Python, shared: &Shared, arguments: Arguments) -> PyResult<String> {
+    let Arguments { settings, data, validation, checkpoint, on_step, on_epoch, peers, sharded } =
+        arguments;
+    let mut request = Request {
         validation: validation.as_ref().map(|examples| &examples.get().set),
-        batching: batching.map(|config| config.get().0.clone()),
-        sampling: choice("sampling", &arguments.sampling)?,
-        schedule: read("schedule", &arguments.schedule)?,
-        max_grad_norm: read("max_grad_norm", &arguments.max_grad_norm)?,
         checkpoint: checkpoint.as_deref(),
-        origin: origin.clone(),
-        peers: group.as_ref().map(|group| group as &dyn Peers),
+        peers: Group::peers(&peers),
         is_sharded: sharded,
-        ..Request::new(&data.get().set, config.get().0.clone())
+        ..settings.request(&data.get().set)?
     };
-    let watcher = Watcher { model, throttle: Throttle::new(), on_step, on_epoch };
-    let outcome = py.detach(|| {
-        let mut trained = models::Model::clone(&model.current());
-        let outcome = core::train(&mut trained, &request, &watcher);
-        model.publish(trained);
-        outcome
+    let watcher = Watcher { shared, throttle: Throttle::new(), on_step, on_epoch };
+    let history = py.detach(|| {
+        let mut origin = shared.begin_training()?;
+        request.origin.clone_from(&origin);
+        let (trained, outcome) = core::trained(&shared.current(), &request, &watcher);
+        trained.into_iter().for_each(|model| shared.publish_trained(model));
+        *origin = outcome.origin;
+        outcome.history
     });
-    *origin = outcome.origin;
-    Ok(serde_json::to_string(&outcome.history.or_raise()?).expect("plain data serializes"))
+    Ok(serde_json::to_string(&history.or_raise()?).expect("plain data serializes"))
 }

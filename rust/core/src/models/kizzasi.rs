@@ -80,7 +80,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Tokenizer> {
 impl Tokenizer {
     /// Writes a file that `TrainableContinuousTokenizer::load_checkpoint` opens.
     pub fn export_kizzasi(&self, path: &Path) -> Result<()> {
-        let (input_dim, embed_dim) = self.shape();
+        let ((input_dim, embed_dim), [encoder, decoder]) = (self.shape(), self.matrices()?);
         let now = humantime::format_rfc3339(SystemTime::now()).to_string();
         let metadata = serde_json::json!({
             "version": {"major": 1, "minor": 0, "patch": 0},
@@ -93,17 +93,20 @@ impl Tokenizer {
             "metrics": null,
             "custom": {},
         });
-        let mut bytes = Vec::new();
+        let (metadata, mut bytes) = (metadata.to_string(), Vec::new());
+        crate::runtime::memory::reserve(
+            &mut bytes,
+            metadata.len() + 8 * encoder.values.len() + 100,
+        )?;
         // `MAX_WEIGHTS` keeps every length within u32.
         let mut put = |count: usize, items: &[u8]| {
             bytes.extend((count as u32).to_le_bytes());
             bytes.extend(items);
         };
-        let metadata = metadata.to_string();
         put(metadata.len(), metadata.as_bytes());
         for (name, shape, values) in [
-            ("encoder", [input_dim, embed_dim], self.encoder().values),
-            ("decoder", [embed_dim, input_dim], self.decoder().values),
+            ("encoder", [input_dim, embed_dim], encoder.values),
+            ("decoder", [embed_dim, input_dim], decoder.values),
         ] {
             put(name.len(), name.as_bytes());
             put(shape.len(), bytemuck::bytes_of(&shape.map(|size| size as u32)));

@@ -1,34 +1,55 @@
 //! The layer under the router and the scorer: features in, one output per route.
 
-use super::matrix::{self, multiply};
+use super::input::check_outputs;
+use super::matrix::{self, copied, multiply};
 use super::workspace::add;
-use super::{Loss, MAX_WEIGHTS, Matrix, Pass, Survey, Task, Workspace};
+use super::{Input, Loss, MAX_WEIGHTS, Matrix, Pass, Routes, Survey, Task, Workspace};
 use crate::data::{ExampleSet, Scalars, VectorField};
 use crate::error::ensure;
-use crate::runtime::memory::Aligned;
+use crate::runtime::memory::{self, Aligned};
 use crate::runtime::simd;
 use crate::{Poll, Result};
 
+/// How much stands behind an output's weights, which decides how far new rows may move them.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Evidence {
+    pub rows: f32,
+    /// The ridge penalty that they were fitted with, or 0 if they were not.
+    pub penalty: f32,
+    /// The variance of the errors that such a fit left, or 0.
+    pub noise: f32,
+}
+
 /// It takes its width and routes from the data that it is trained on, and starts from zeros.
-#[derive(Clone)]
 pub struct Linear {
     pub(super) seed: u64,
     pub(super) features: VectorField,
-    /// Sorted. With none, there is one output.
-    pub(super) routes: Vec<String>,
+    /// With none, there is one output.
+    pub(super) routes: Routes,
     /// A row for each input, then one of biases. Empty until trained.
     pub(super) weights: Aligned<f32>,
+    /// One for each output.
+    pub(super) evidence: Vec<Evidence>,
 }
 
 impl Linear {
+    /// An untrained layer that reads `features`.
     pub fn new(seed: u64, features: VectorField) -> Result<Self> {
         ensure!(
             features != VectorField::Attention,
             "features must be \"embedding\" or \"activations\""
         );
-        Ok(Self { seed, features, routes: Vec::new(), weights: Aligned::zeroed(0)? })
+        let (routes, weights) = (Routes::default(), Aligned::zeroed(0)?);
+        Ok(Self { seed, features, routes, weights, evidence: Vec::new() })
     }
 
+    pub(super) fn try_clone(&self) -> Result<Self> {
+        let (routes, evidence) = (self.routes.clone(), self.evidence.clone());
+        Ok(Self { routes, evidence, weights: copied(&self.weights)?, ..*self })
+    }
+
+    /// Whether it has weights yet.
     pub fn is_trained(&self) -> bool {
         !self.weights.is_empty()
     }
@@ -53,23 +74,25 @@ impl Linear {
         Matrix { values: self.weights_and_bias().0, width: self.shape().1 }
     }
 
-    /// Adds outputs for those of `routes` that are new. Returns where each output was before.
+    /// Adds outputs for those of `routes` that are new. If there are any, returns where each output
+    /// was before.
     pub(super) fn grow<'a>(
         &mut self,
         survey: &Survey,
-        routes: impl Iterator<Item = &'a String>,
-    ) -> Result<Vec<Option<usize>>> {
+        routes: impl Iterator<Item = &'a String> + Clone,
+    ) -> Result<Option<Vec<Option<usize>>>> {
         let width = survey.width.unwrap_or(0);
         ensure!(width > 0, "the data's {} is empty", self.features.name());
         if self.is_trained() {
             matrix::check_width(self.features, width, self.shape().0)?;
+            if routes.clone().all(|route| self.routes.position(route).is_some()) {
+                return Ok(None);
+            }
         }
-        let mut all: Vec<String> = routes.cloned().chain(self.routes.iter().cloned()).collect();
-        all.sort_unstable();
-        all.dedup();
+        let all = self.routes.with(routes.cloned())?;
         let before: Vec<_> = match all.is_empty() {
-            true => vec![self.is_trained().then_some(0)],
-            false => all.iter().map(|route| self.routes.binary_search(route).ok()).collect(),
+            true => vec![None],
+            false => all.iter().map(|route| self.routes.position(route)).collect(),
         };
         let count = (width + 1).saturating_mul(before.len());
         ensure!(
@@ -77,50 +100,60 @@ impl Linear {
             "{} routes make {count} weights, over the limit of {MAX_WEIGHTS}",
             all.len()
         );
-        let mut weights = Aligned::zeroed(count)?;
-        for (new, old) in weights.chunks_mut(before.len()).zip(self.weights.chunks(self.shape().1))
-        {
-            new.iter_mut()
-                .zip(&before)
-                .for_each(|(weight, at)| *weight = at.map_or(0.0, |at| old[at]));
-        }
-        (self.routes, self.weights) = (all, weights);
-        Ok(before)
+        self.weights = rearranged(&self.weights, width + 1, &before)?;
+        self.evidence = rearranged(&self.evidence, 1, &before)?.to_vec();
+        self.routes = all;
+        Ok(Some(before))
     }
 
-    fn forward(&self, input: Matrix, outputs: &mut [f32]) {
+    /// Fills in the outputs for a block of rows, of which the first has this number.
+    pub(super) fn forward(
+        &self,
+        first_row: usize,
+        input: Matrix,
+        outputs: &mut [f32],
+    ) -> Result<()> {
         let bias = self.weights_and_bias().1;
         matrix::apply(outputs, input, self.matrix());
-        outputs.chunks_exact_mut(bias.len()).for_each(|row| add(row, bias));
+        simd::dispatch(
+            #[inline(always)]
+            || outputs.chunks_exact_mut(bias.len()).for_each(|row| add(row, bias)),
+        );
+        check_outputs(first_row, input, outputs)
     }
 
     /// The outputs for each row of `input`, after `finish` has been applied to them.
-    pub(super) fn map(
-        &self,
-        input: Matrix,
-        finish: impl Fn(&mut [f32]) + Sync,
-    ) -> Result<Vec<f32>> {
+    pub(super) fn map(&self, input: Input, finish: impl Fn(&mut [f32]) + Sync) -> Result<Vec<f32>> {
         self.check_trained()?;
-        matrix::map_rows(input, self.shape(), |input, outputs| {
-            self.forward(input, outputs);
-            if simd::first_not_finite(outputs).is_none() {
-                outputs.chunks_exact_mut(self.shape().1).for_each(&finish);
-            }
+        let count = self.shape().1;
+        input.map(self.shape(), count, |first, block, outputs| {
+            self.forward(first, block, outputs)?;
+            outputs.chunks_exact_mut(count).for_each(&finish);
+            Ok(())
         })
     }
 
-    /// The position of the largest of each row of outputs.
-    pub(super) fn best(&self, outputs: &[f32]) -> Vec<usize> {
-        simd::dispatch(
-            #[inline(always)]
-            || {
-                let mut best = Vec::with_capacity(outputs.len() / self.shape().1);
-                for row in outputs.chunks_exact(self.shape().1) {
-                    best.push(matrix::argmax(row));
-                }
-                best
-            },
-        )
+    /// `answer(row, outputs)` for each row of `input`. Only a block's outputs exist at once.
+    pub(super) fn reduce<T: bytemuck::Pod + Send>(
+        &self,
+        input: Input,
+        answer: impl Fn(usize, &mut [f32]) -> T + Sync,
+    ) -> Result<Vec<T>> {
+        self.check_trained()?;
+        let count = self.shape().1;
+        input.map(self.shape(), 1, |first, block, answers| {
+            let mut outputs = memory::zeroed(answers.len() * count)?;
+            self.forward(first, block, &mut outputs)?;
+            simd::dispatch(
+                #[inline(always)]
+                || {
+                    for (at, outputs) in outputs.chunks_exact_mut(count).enumerate() {
+                        answers[at] = answer(first + at, outputs);
+                    }
+                },
+            );
+            Ok(())
+        })
     }
 
     /// Adds up `measure(scalars, output_of_its_route, outputs)` over the set's rows.
@@ -131,13 +164,10 @@ impl Linear {
         measure: impl Fn(&Scalars, Option<usize>, &[f32]) -> [f64; N] + Sync,
     ) -> Result<[f64; N]> {
         self.check_trained()?;
-        let ((width, count), outputs_of) = (self.shape(), super::outputs_for(&self.routes, set));
-        matrix::measure_rows(set, (self.features, width), poll, |first, input| {
-            let (mut outputs, mut totals) = (vec![0.0; input.rows() * count], [0.0; N]);
-            self.forward(input, &mut outputs);
-            if simd::first_not_finite(&outputs).is_some() {
-                return [f64::NAN; N];
-            }
+        let (count, outputs_of) = (self.shape().1, self.routes.outputs_for(set));
+        Input::measure(set, self.features, self.shape(), poll, |first, input| {
+            let (mut outputs, mut totals) = (memory::zeroed(input.rows() * count)?, [0.0; N]);
+            self.forward(first, input, &mut outputs)?;
             for (row, outputs) in (first..).zip(outputs.chunks_exact(count)) {
                 let terms = measure(
                     set.scalars(row),
@@ -146,11 +176,11 @@ impl Linear {
                 );
                 totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term);
             }
-            totals
+            Ok(totals)
         })
     }
 
-    fn output_of(&self, outputs: &[Option<usize>], scalars: &Scalars) -> Option<usize> {
+    pub(super) fn output_of(&self, outputs: &[Option<usize>], scalars: &Scalars) -> Option<usize> {
         if self.routes.is_empty() { Some(0) } else { *outputs.get(scalars.route as usize)? }
     }
 
@@ -170,8 +200,7 @@ impl Linear {
             let mut total = Loss::default();
             for (&row, outputs) in rows[first..].iter().zip(block.chunks_exact_mut(bias.len())) {
                 let scalars = task.set.scalars(row);
-                let weight =
-                    task.weight_scale * if task.uses_weights { scalars.weight.into() } else { 1.0 };
+                let weight = task.weight(scalars);
                 add(outputs, bias);
                 match self.output_of(&task.outputs, scalars) {
                     Some(own) if weight > 0.0 => total += loss(scalars, own, weight, outputs),
@@ -192,7 +221,7 @@ impl Linear {
                         gradient.expect("passed above"),
                         mode,
                         slice.input(rows.len()).transpose(),
-                        errors,
+                        errors.view(),
                         scale,
                     );
                 },
@@ -208,6 +237,23 @@ impl Linear {
     }
 }
 
+/// A matrix of `rows` rows whose column `i` is column `before[i]` of `values`, or else zeros.
+pub(super) fn rearranged<T: bytemuck::Pod>(
+    values: &[T],
+    rows: usize,
+    before: &[Option<usize>],
+) -> Result<Aligned<T>> {
+    let mut moved = Aligned::zeroed(rows * before.len())?;
+    for (new, old) in
+        moved.chunks_mut(before.len()).zip(values.chunks((values.len() / rows).max(1)))
+    {
+        for (value, at) in new.iter_mut().zip(before) {
+            *value = at.map_or(*value, |at| old[at]);
+        }
+    }
+    Ok(moved)
+}
+
 /// The parts of `Trainable` that only look at the layer.
 macro_rules! delegate_to_layer {
     () => {
@@ -219,7 +265,7 @@ macro_rules! delegate_to_layer {
             self.layer.features
         }
 
-        fn routes(&self) -> &[String] {
+        fn routes(&self) -> &$crate::models::Routes {
             &self.layer.routes
         }
 

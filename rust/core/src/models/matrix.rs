@@ -1,25 +1,27 @@
-//! Row-major matrices over faer's product, and a map over blocks of rows for inference.
-
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+//! Row-major matrices and their product.
 
 use faer::{Accum, MatMut, MatRef, Par};
 
-use super::one_row;
-use crate::data::{ExampleSet, VectorField};
-use crate::error::{ensure, invalid};
-use crate::records::check_finite;
-use crate::runtime::{parallel, simd};
-use crate::{Poll, Result};
+use super::{one_row, tiles};
+use crate::Result;
+use crate::data::VectorField;
+use crate::error::ensure;
+use crate::runtime::memory::Aligned;
+
+/// From this many values in the right-hand matrix on, it has left the cache and faer is faster.
+const PACKED_FROM: usize = 1 << 17;
 
 /// Rows of `width` values, side by side.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
+    /// The first row, then the second, and so on.
     pub values: &'a [f32],
+    /// The number of values in a row.
     pub width: usize,
 }
 
 impl<'a> Matrix<'a> {
+    /// The number of rows.
     pub fn rows(&self) -> usize {
         self.values.len().checked_div(self.width).unwrap_or(0)
     }
@@ -40,7 +42,16 @@ pub(super) fn view_mut(values: &mut [f32], width: usize) -> MatMut<'_, f32> {
 
 /// `out = scale·a·b`, or `out += scale·a·b`. Always on one thread: callers split their work by shape
 /// alone, which keeps the thread count out of the result.
-pub(super) fn multiply(out: MatMut<f32>, mode: Accum, a: MatRef<f32>, b: MatRef<f32>, scale: f32) {
+pub(super) fn multiply(
+    mut out: MatMut<f32>,
+    mode: Accum,
+    a: MatRef<f32>,
+    b: MatRef<f32>,
+    scale: f32,
+) {
+    if b.nrows() * b.ncols() < PACKED_FROM && tiles::multiply(out.as_mut(), mode, a, b, scale) {
+        return;
+    }
     // faer is fastest when the output's columns are contiguous.
     faer::linalg::matmul::matmul(
         out.transpose_mut(),
@@ -72,72 +83,39 @@ pub(super) fn apply(out: &mut [f32], input: Matrix, weights: Matrix) {
     multiply(view_mut(out, weights.width), Accum::Replace, input.view(), weights.view(), 1.0);
 }
 
-/// Calls `forward(inputs, outputs)` on blocks of rows in parallel, and refuses results that are not
-/// finite.
-pub(super) fn map_rows(
-    input: Matrix,
-    (input_width, output_width): (usize, usize),
-    forward: impl Fn(Matrix, &mut [f32]) + Sync,
-) -> Result<Vec<f32>> {
-    ensure!(
-        input.width == input_width,
-        "the input has {} values a row, but the model takes {input_width}",
-        input.width
-    );
-    let is_small = input.values.len() * output_width < 1 << 19;
-    let block = if is_small { input.rows() } else { input.rows().div_ceil(2).min(192) };
-    let has_failed = AtomicBool::new(false);
-    let len = input.rows().saturating_mul(output_width);
-    let output = parallel::build(len, block * output_width, |index, output| {
-        let values = &input.values[index * block * input_width..]
-            [..output.len() / output_width * input_width];
-        forward(Matrix { values, ..input }, output);
-        // A NaN or infinite input always reaches the output, which is usually the smaller.
-        if simd::first_not_finite(output).is_some() {
-            has_failed.store(true, Relaxed);
-        }
-    })?;
-    if has_failed.into_inner() {
-        for (row, values) in input.values.chunks(input_width).enumerate() {
-            check_finite("input", values).map_err(|error| error.within(format!("row {row}")))?;
-        }
-        return Err(invalid!("the input is so large that the result overflows f32"));
-    }
-    Ok(output)
+/// A copy, or an error if there is no memory for one.
+pub(crate) fn copied(values: &[f32]) -> Result<Aligned<f32>> {
+    let mut copy = Aligned::zeroed(values.len())?;
+    copy.copy_from_slice(values);
+    Ok(copy)
 }
 
-/// Adds up `measure(first_row, inputs)` over blocks of the set's rows.
-pub(super) fn measure_rows<const N: usize>(
-    set: &ExampleSet,
-    (field, width): (VectorField, usize),
-    poll: Poll,
-    measure: impl Fn(usize, Matrix) -> [f64; N] + Sync,
-) -> Result<[f64; N]> {
-    ensure!(!set.is_empty(), "there are no examples");
-    check_width(field, set.common_width(field, 0..set.len())?, width)?;
-    let in_place = set
-        .embedding_matrix()
-        .filter(|&(_, stride)| (field, stride) == (VectorField::Embedding, width));
-    let block = |rows: std::ops::Range<usize>| {
-        if let Some((values, _)) = in_place {
-            let values = &values[rows.start * width..rows.end * width];
-            return measure(rows.start, Matrix { values, width });
+/// Fills `out` with the transpose of `source`.
+pub(super) fn transpose(out: &mut [f32], source: Matrix) {
+    let (rows, width) = (source.rows(), source.width);
+    assert_eq!(out.len(), rows * width);
+    let whole = if cfg!(target_arch = "x86_64") { (rows / 4 * 4, width / 4 * 4) } else { (0, 0) };
+    #[cfg(target_arch = "x86_64")]
+    for column in (0..whole.1).step_by(4) {
+        for row in (0..whole.0).step_by(4) {
+            // SAFETY: SSE is part of the baseline, and the 4 × 4 block lies within both matrices.
+            unsafe {
+                use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+                let from = source.values.as_ptr().add(row * width + column);
+                let [mut a, mut b, mut c, mut d] =
+                    [0, 1, 2, 3].map(|at| _mm_loadu_ps(from.add(at * width)));
+                _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+                for (at, values) in [a, b, c, d].into_iter().enumerate() {
+                    _mm_storeu_ps(out.as_mut_ptr().add((column + at) * rows + row), values);
+                }
+            }
         }
-        let (first, rows) = (rows.start, Vec::from_iter(rows));
-        let mut values = vec![0.0; rows.len() * width];
-        set.copy_rows(field, &rows, 0, width, &mut values);
-        measure(first, Matrix { values: &values, width })
-    };
-    let mut totals = [0.0; N];
-    set.scan(poll, block, |sums| {
-        totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
-        Ok(())
-    })?;
-    ensure!(
-        totals.iter().all(|total| total.is_finite()),
-        "the data holds values that are not finite, or too large for f32"
-    );
-    Ok(totals)
+    }
+    for row in 0..rows {
+        for column in if row < whole.0 { whole.1 } else { 0 }..width {
+            out[column * rows + row] = source.values[row * width + column];
+        }
+    }
 }
 
 pub(super) fn check_width(field: VectorField, found: usize, expected: usize) -> Result<()> {
@@ -150,6 +128,7 @@ pub(super) fn check_width(field: VectorField, found: usize, expected: usize) -> 
 }
 
 /// The position of the first of the largest values.
+#[inline(always)]
 pub(super) fn argmax(values: &[f32]) -> usize {
     let largest = largest(values);
     values.iter().position(|&value| value == largest).unwrap_or(0)

@@ -1,40 +1,59 @@
 //! The three models: their forward passes and gradients. [`crate::train`] has the loop.
 
+mod frame;
+mod input;
 mod kizzasi;
 mod linear;
 mod matrix;
+mod moments;
 mod one_row;
+mod ridge;
 mod router;
+mod routes;
 mod saved;
 mod scorer;
+mod scout;
 mod survey;
+mod tiles;
 mod tokenizer;
 mod workspace;
 
+pub(crate) use frame::Frame;
+pub use input::{Input, Source};
 pub use linear::Linear;
 pub use matrix::Matrix;
+pub(crate) use matrix::copied;
+use moments::Moments;
+pub(crate) use ridge::MAX_SIZE as MAX_RIDGE_SIZE;
 pub use router::{Router, RouterMetrics};
+pub use routes::Routes;
 pub(crate) use saved::Description;
 pub use scorer::{Scorer, ScorerMetrics};
+pub(crate) use scout::{Means, Scout};
 pub use survey::Survey;
 pub use tokenizer::{ReconstructionMetrics, Tokenizer};
 pub use workspace::{Loss, Pass, Workspace};
 
 use crate::Result;
-use crate::data::{ExampleSet, VectorField};
+use crate::data::{ExampleSet, Scalars, VectorField};
 
 /// The most weights that a model may have.
 pub const MAX_WEIGHTS: usize = 1 << 30;
 
-#[derive(Clone)]
+/// Any of the three models.
 pub enum Model {
+    /// A linear autoencoder.
     Tokenizer(Tokenizer),
+    /// A classifier of routes.
     Router(Router),
+    /// A regression of rewards.
     Scorer(Scorer),
 }
 
 /// Rows to learn from or validate on, with what the loss needs to know about them.
+#[derive(Clone)]
 pub struct Task {
+    /// The rows.
     pub set: ExampleSet,
     /// The model's output for each of the set's route codes.
     pub outputs: Vec<Option<usize>>,
@@ -42,6 +61,38 @@ pub struct Task {
     pub uses_weights: bool,
     /// Brings the mean of the rows' weights in the loss to 1.
     pub weight_scale: f64,
+    /// A further factor for each of the set's route codes, if not empty.
+    pub route_scales: Vec<f64>,
+}
+
+impl Task {
+    /// The rows of `set` that `model` can use, whose mean weight in the loss is `mean_weight`.
+    pub fn new(model: &Model, set: &ExampleSet, uses_weights: bool, mean_weight: f64) -> Self {
+        let is_usable = |&row: &usize| model.routes().is_empty() || set.route(row).is_some();
+        let set = if (0..set.len()).all(|row| is_usable(&row)) {
+            set.clone()
+        } else {
+            set.view((0..set.len()).filter(is_usable).collect())
+        };
+        Self {
+            outputs: model.routes().outputs_for(&set),
+            set,
+            uses_weights,
+            weight_scale: 1.0 / mean_weight,
+            route_scales: Vec::new(),
+        }
+    }
+
+    /// The same task on these of its rows.
+    pub fn part(&self, rows: Vec<usize>) -> Self {
+        Self { set: self.set.view(rows), ..self.clone() }
+    }
+
+    #[inline]
+    fn weight(&self, scalars: &Scalars) -> f64 {
+        let own = if self.uses_weights { scalars.weight.into() } else { 1.0 };
+        own * self.weight_scale * self.route_scales.get(scalars.route as usize).unwrap_or(&1.0)
+    }
 }
 
 /// What the training loop needs of a model.
@@ -53,13 +104,15 @@ pub trait Trainable: Sync {
     fn features(&self) -> VectorField;
 
     /// The routes that it has outputs for. If there are any, it cannot use a row that has none.
-    fn routes(&self) -> &[String];
+    fn routes(&self) -> &Routes;
 
     /// The widths of the input and of the first product.
     fn shape(&self) -> (usize, usize);
 
+    /// All that training changes.
     fn weights(&self) -> &[f32];
 
+    /// The same, for training to change.
     fn weights_mut(&mut self) -> &mut [f32];
 
     /// Gets ready for the surveyed data, or refuses it.
@@ -87,6 +140,54 @@ pub trait Trainable: Sync {
 }
 
 impl Model {
+    /// A copy that is ready to be trained, or an error if there is no memory for one.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(match self {
+            Self::Tokenizer(model) => Self::Tokenizer(model.try_clone()?),
+            Self::Router(model) => Self::Router(Router { layer: model.layer.try_clone()? }),
+            Self::Scorer(model) => Self::Scorer(Scorer {
+                layer: model.layer.try_clone()?,
+                offsets: model.offsets.clone(),
+                unit: model.unit,
+            }),
+        })
+    }
+
+    /// The buffers for its steps on batches of this size.
+    pub fn workspace(&self, batch_size: usize) -> Result<Workspace> {
+        Workspace::new(self.shape(), self.layer().is_none(), batch_size)
+    }
+
+    /// The layer of a router or a scorer.
+    pub fn layer(&self) -> Option<&Linear> {
+        match self {
+            Self::Tokenizer(_) => None,
+            Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. }) => Some(layer),
+        }
+    }
+
+    fn layer_mut(&mut self) -> Option<&mut Linear> {
+        match self {
+            Self::Tokenizer(_) => None,
+            Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. }) => Some(layer),
+        }
+    }
+
+    /// Records that steps on the surveyed rows have gone into the weights.
+    pub(crate) fn count_rows(&mut self, survey: &Survey) {
+        let shared = matches!(self, Self::Router(_)).then(|| survey.totals(true).rows);
+        let Some(Linear { evidence, routes, .. }) = self.layer_mut() else { return };
+        for (output, evidence) in evidence.iter_mut().enumerate() {
+            let own =
+                routes.get(output).map_or(Some(&survey.unrouted), |name| survey.routes.get(name));
+            if let Some(rows) = shared.or(own.map(|totals| totals.rows)) {
+                *evidence =
+                    linear::Evidence { rows: evidence.rows + rows as f32, ..Default::default() };
+            }
+        }
+    }
+
+    /// "tokenizer", "router" or "scorer".
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Tokenizer(_) => "tokenizer",
@@ -116,13 +217,4 @@ impl std::ops::DerefMut for Model {
             Self::Scorer(model) => model,
         }
     }
-}
-
-/// For each of the set's route codes, its place in `routes`, which are sorted.
-pub fn outputs_for(routes: &[String], set: &ExampleSet) -> Vec<Option<usize>> {
-    set.annotations()
-        .routes
-        .iter()
-        .map(|name| routes.binary_search_by(|route| route.as_str().cmp(name)).ok())
-        .collect()
 }

@@ -1,18 +1,23 @@
+//! Which route an input should take, learnt from the routes that went well.
+
 use super::linear::delegate_to_layer;
-use super::{Linear, Loss, Matrix, Pass, Survey, Task, Trainable, Workspace, matrix};
+use super::{Input, Linear, Loss, Pass, Survey, Task, Trainable, Workspace, matrix};
 use crate::data::{ExampleSet, NO_ROUTE};
 use crate::error::ensure;
 use crate::runtime::simd;
+use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
 /// A linear softmax from features to route. A row's cross-entropy is weighted by weight × quality.
-#[derive(Clone)]
 pub struct Router {
+    /// Gives the logits.
     pub layer: Linear,
 }
 
+/// How well a router does on some examples.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RouterMetrics {
+    /// The share of `rows` whose route it finds.
     pub accuracy: f64,
     /// Rows that have a route.
     pub rows: usize,
@@ -24,33 +29,56 @@ pub struct RouterMetrics {
 
 impl Router {
     /// The row-major `inputs × routes` weights, and the biases.
-    pub fn weights_and_bias(&self) -> Result<(Vec<f32>, Vec<f32>)> {
+    pub fn weights_and_bias(&self) -> Result<(&[f32], &[f32])> {
         self.layer.check_trained()?;
-        let (weights, bias) = self.layer.weights_and_bias();
-        Ok((weights.into(), bias.into()))
+        Ok(self.layer.weights_and_bias())
     }
 
     /// Each row's probability of each route.
-    pub fn probabilities(&self, input: Matrix) -> Result<Vec<f32>> {
+    pub fn probabilities(&self, input: Input) -> Result<Vec<f32>> {
         self.layer.map(input, |logits| _ = softmax(logits, 1.0))
     }
 
     /// Each row's likeliest route, as a position in the routes.
-    pub fn predict(&self, input: Matrix) -> Result<Vec<usize>> {
-        Ok(self.layer.best(&self.layer.map(input, |_| ())?))
+    pub fn predict<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<u32>> {
+        self.layer.reduce(
+            input.into(),
+            #[inline(always)]
+            |_, logits| matrix::argmax(logits) as u32,
+        )
     }
 
-    pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<RouterMetrics> {
-        let [rows, known, right] = self.layer.measure(set, poll, |scalars, own, logits| {
-            [scalars.route != NO_ROUTE, own.is_some(), own == Some(matrix::argmax(logits))]
+    /// Makes a layer of zeros predict each route's share of the surveyed rows' weight × quality, as
+    /// sampling weighs them.
+    pub(crate) fn start_from_shares(&mut self, survey: &Survey, is_balanced: bool) {
+        let masses = self.layer.routes.iter().map(|route| {
+            let totals = &survey.routes[route];
+            totals.weighted_quality
+                / if is_balanced { totals.weight.max(f64::MIN_POSITIVE) } else { 1.0 }
+        });
+        let least = 1e-6 * masses.clone().fold(0.0, f64::max);
+        let logs: Vec<_> = masses.map(|mass| mass.max(least).ln()).collect();
+        // Centred, so that a route which is added later starts as an ordinary one.
+        let mean = logs.iter().sum::<f64>() / logs.len() as f64;
+        for (bias, log) in self.layer.weights.iter_mut().rev().zip(logs.iter().rev()) {
+            *bias = (log - mean) as f32;
+        }
+    }
+
+    /// The accuracy on `set`, and on the other `shards`' sets if there are any.
+    pub fn evaluate(&self, set: &ExampleSet, shards: Shards, poll: Poll) -> Result<RouterMetrics> {
+        let sums = self.layer.measure(set, poll, |scalars, own, logits| {
+            [true, scalars.route != NO_ROUTE, own.is_some(), own == Some(matrix::argmax(logits))]
                 .map(f64::from)
-        })?;
+        });
+        let [all, rows, known, right] = peers::total(shards, sums)?;
+        ensure!(all > 0.0, "there are no examples");
         ensure!(rows > 0.0, "no example has a route to compare with");
         Ok(RouterMetrics {
             accuracy: right / rows,
             rows: rows as usize,
             unseen: (rows - known) as usize,
-            skipped: set.len() - rows as usize,
+            skipped: (all - rows) as usize,
         })
     }
 }
@@ -73,7 +101,7 @@ fn exp(x: f32) -> f32 {
 
 /// Replaces logits with `scale` × their probabilities. Returns the largest logit, and the log of the
 /// sum of the exponentials relative to it.
-fn softmax(logits: &mut [f32], scale: f32) -> (f32, f32) {
+pub(super) fn softmax(logits: &mut [f32], scale: f32) -> (f32, f32) {
     simd::dispatch(
         #[inline(always)]
         || {

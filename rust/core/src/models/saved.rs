@@ -1,15 +1,19 @@
 //! A model as an [`Archive`].
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Linear, Matrix, Model, Router, Scorer, Tokenizer, kizzasi};
+use super::linear::Evidence;
+use super::{Linear, Matrix, Model, Router, Routes, Scorer, Tokenizer, kizzasi};
 use crate::Result;
 use crate::data::VectorField;
 use crate::error::ensure;
 use crate::records::check_finite;
-use crate::storage::{self, Archive, Format, Tensor};
+use crate::runtime::memory::Aligned;
+use crate::storage::{Archive, Format, Tensor};
+
+const EVIDENCE: &str = "evidence";
+/// What is assumed of a version 1 file, which does not say.
+const UNKNOWN_EVIDENCE: Evidence = Evidence { rows: 1000.0, penalty: 0.0, noise: 0.0 };
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Layer {
@@ -41,22 +45,27 @@ impl Layer {
             seed: layer.seed,
             features: layer.features,
             input_dim: layer.shape().0,
-            routes: layer.routes.clone(),
+            routes: layer.routes.to_vec(),
         }
     }
 
     fn restore(self, archive: &Archive) -> Result<Linear> {
         let mut layer = Linear::new(self.seed, self.features)?;
-        ensure!(self.routes.is_sorted_by(|a, b| a < b), "the routes are not sorted and distinct");
         if self.input_dim > 0 {
             let outputs = self.routes.len().max(1);
-            let weights = [
-                archive.floats("weights", &[self.input_dim, outputs])?,
-                archive.floats("bias", &[outputs])?,
-            ]
-            .concat();
-            check_finite("weights", &weights)?;
-            (layer.routes, layer.weights) = (self.routes, weights[..].into());
+            let weights = archive.floats("weights", &[self.input_dim, outputs])?;
+            layer.weights = Aligned::zeroed(weights.len() + outputs)?;
+            layer.weights[..weights.len()].copy_from_slice(&weights);
+            layer.weights[weights.len()..].copy_from_slice(&archive.floats("bias", &[outputs])?);
+            check_finite("weights", &layer.weights)?;
+            layer.routes = Routes::new(self.routes)?;
+            layer.evidence = vec![UNKNOWN_EVIDENCE; outputs];
+            if archive.tensors.contains_key(EVIDENCE) {
+                let values = archive.floats(EVIDENCE, &[outputs, 3])?;
+                let is_valid = values.iter().all(|value| (0.0..=f32::MAX).contains(value));
+                ensure!(is_valid, "{EVIDENCE} is negative or not finite");
+                layer.evidence.copy_from_slice(bytemuck::cast_slice(&values));
+            }
         }
         Ok(layer)
     }
@@ -76,14 +85,28 @@ impl Model {
         }
     }
 
+    /// A hash of the weights and the description, the same as in every earlier release.
+    pub(crate) fn checksum(&self) -> Result<String> {
+        let mut archive = self.try_archive()?;
+        archive.tensors.remove(EVIDENCE);
+        Ok(archive.checksum())
+    }
+
+    /// As [`try_archive`](Self::try_archive), but panics if memory has run out.
     pub fn archive(&self) -> Archive<'_> {
+        self.try_archive().expect("memory for a second form of the weights")
+    }
+
+    /// The content of a model file.
+    pub fn try_archive(&self) -> Result<Archive<'_>> {
         let mut archive = Archive::new(Format::Model, &Content { model: self.description() });
         let mut put = |name: &str, tensor| archive.tensors.insert(name.into(), tensor);
         let (inputs, outputs) = self.shape();
         match self {
             Self::Tokenizer(model) => {
-                put("encoder", Tensor::borrowed(&[inputs, outputs], model.encoder().values));
-                put("decoder", Tensor::borrowed(&[outputs, inputs], model.decoder().values));
+                let [encoder, decoder] = model.matrices()?;
+                put("encoder", Tensor::borrowed(&[inputs, outputs], encoder.values));
+                put("decoder", Tensor::borrowed(&[outputs, inputs], decoder.values));
             }
             Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. })
                 if layer.is_trained() =>
@@ -91,13 +114,17 @@ impl Model {
                 let (weights, bias) = layer.weights_and_bias();
                 put("weights", Tensor::borrowed(&[inputs, outputs], weights));
                 put("bias", Tensor::borrowed(&[outputs], bias));
+                put(
+                    EVIDENCE,
+                    Tensor::borrowed(&[outputs, 3], bytemuck::cast_slice(&layer.evidence)),
+                );
                 if let Self::Scorer(model) = self {
                     put("offsets", Tensor::borrowed(&[outputs], &model.offsets));
                 }
             }
             _ => {}
         }
-        archive
+        Ok(archive)
     }
 
     /// The model of a model file, or the latest one of a checkpoint.
@@ -140,15 +167,15 @@ impl Model {
 
     /// Reads a model file, a checkpoint, or a kizzasi-tokenizer checkpoint.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        if kizzasi::is_its_format(bytes) {
-            return kizzasi::parse(bytes).map(Self::Tokenizer);
-        }
-        Self::from_archive(&Archive::from_bytes(bytes)?)
+        Self::with_archive(bytes).map(|(model, _)| model)
     }
 
-    /// As [`from_bytes`](Self::from_bytes). `path` may also be a checkpoint folder.
-    pub fn load(path: &Path) -> Result<Self> {
-        let checkpoint = path.join(crate::train::CHECKPOINT_FILE);
-        storage::parse_file(if path.is_dir() { &checkpoint } else { path }, Self::from_bytes)
+    /// As [`from_bytes`](Self::from_bytes), with the archive if the file is one.
+    pub(crate) fn with_archive(bytes: &[u8]) -> Result<(Self, Option<Archive<'_>>)> {
+        if kizzasi::is_its_format(bytes) {
+            return Ok((Self::Tokenizer(kizzasi::parse(bytes)?), None));
+        }
+        let archive = Archive::from_bytes(bytes)?;
+        Ok((Self::from_archive(&archive)?, Some(archive)))
     }
 }

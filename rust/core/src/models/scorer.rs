@@ -1,16 +1,20 @@
+//! The reward that each route would earn on an input.
+
 use super::linear::delegate_to_layer;
 use super::survey::Totals;
-use super::{Linear, Loss, Matrix, Pass, Survey, Task, Trainable, Workspace};
+use super::{Input, Linear, Loss, Pass, Routes, Survey, Task, Trainable, Workspace};
 use crate::data::{ExampleSet, NO_ROUTE};
 use crate::error::{ensure, invalid};
+use crate::runtime::memory;
+use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
 /// A linear prediction of reward, with one output per route if the data has routes.
 ///
 /// AdamW moves a weight by about the learning rate in a step, whatever the rewards' units. So the
 /// layer predicts a reward's distance from its route's mean, in units that make that of ordinary size.
-#[derive(Clone)]
 pub struct Scorer {
+    /// Gives the distances from the offsets.
     pub layer: Linear,
     /// Each output's mean reward.
     pub(super) offsets: Vec<f32>,
@@ -18,9 +22,12 @@ pub struct Scorer {
     pub(super) unit: f32,
 }
 
+/// How well a scorer does on some examples.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ScorerMetrics {
+    /// The mean squared error.
     pub mse: f64,
+    /// The share of the rewards' variance that it explains.
     pub r2: f64,
     /// Rows that were scored.
     pub rows: usize,
@@ -39,6 +46,7 @@ fn variance(totals: &Totals) -> f64 {
 }
 
 impl Scorer {
+    /// A scorer on an untrained layer.
     pub fn new(layer: Linear) -> Self {
         Self { layer, offsets: Vec::new(), unit: 1.0 }
     }
@@ -49,9 +57,13 @@ impl Scorer {
         let (weights, bias) = self.layer.weights_and_bias();
         let mut bias = bias.to_vec();
         self.to_rewards(&mut bias);
-        Ok((weights.iter().map(|weight| weight * self.unit).collect(), bias))
+        let mut scaled = Vec::new();
+        memory::reserve(&mut scaled, weights.len())?;
+        scaled.extend(weights.iter().map(|weight| weight * self.unit));
+        Ok((scaled, bias))
     }
 
+    #[inline(always)]
     fn to_rewards(&self, outputs: &mut [f32]) {
         outputs
             .iter_mut()
@@ -60,60 +72,96 @@ impl Scorer {
     }
 
     /// Each row's predicted reward on each output.
-    pub fn predict(&self, input: Matrix) -> Result<Vec<f32>> {
+    pub fn predict(&self, input: Input) -> Result<Vec<f32>> {
         self.layer.map(input, |outputs| self.to_rewards(outputs))
     }
 
     /// Each row's predicted reward on its own route, or on the only one given.
-    pub fn predict_for(&self, input: Matrix, routes: &[impl AsRef<str>]) -> Result<Vec<f32>> {
-        let (all, known, rows) = (self.predict(input)?, self.known_routes()?, input.rows());
-        ensure!(
-            routes.len() == 1 || routes.len() == rows,
-            "there are {} routes for {rows} rows",
-            routes.len()
-        );
-        let output = |name: &str| {
-            let unknown = |_| invalid!("the scorer was not trained on route {name:?}");
-            known.binary_search_by(|route| route.as_str().cmp(name)).map_err(unknown)
-        };
-        let outputs =
-            routes.iter().map(|route| output(route.as_ref())).collect::<Result<Vec<_>>>()?;
-        Ok(all
-            .chunks_exact(known.len())
-            .zip(outputs.iter().cycle())
-            .map(|(row, &at)| row[at])
-            .collect())
-    }
-
-    /// Each row's route of highest predicted reward, as a position in the routes.
-    pub fn best_route(&self, input: Matrix) -> Result<Vec<usize>> {
+    pub fn predict_for(&self, input: Input, routes: &[impl AsRef<str>]) -> Result<Vec<f32>> {
+        let (given, rows) = (routes.len(), input.rows);
         self.known_routes()?;
-        Ok(self.layer.best(&self.predict(input)?))
+        ensure!(given == 1 || given == rows, "there are {given} routes for {rows} rows");
+        let own =
+            routes.iter().map(|route| self.output(route.as_ref())).collect::<Result<Vec<_>>>()?;
+        self.layer.reduce(input, |row, outputs| {
+            let at = own[row.min(given - 1)];
+            self.offsets[at] + self.unit * outputs[at]
+        })
     }
 
-    fn known_routes(&self) -> Result<&[String]> {
+    /// Each output's cost, from every route's name and cost. An infinite cost rules a route out.
+    pub fn costs(&self, named: &[(impl AsRef<str>, f64)]) -> Result<Vec<f64>> {
+        let routes = self.known_routes()?;
+        let mut costs = vec![f64::NAN; routes.len()];
+        for (route, cost) in named {
+            let route = route.as_ref();
+            let own = &mut costs[self.output(route).map_err(|error| error.within("costs"))?];
+            ensure!(own.is_nan(), "costs names route {route:?} twice");
+            ensure!(*cost > f64::NEG_INFINITY, "the cost of route {route:?} is {cost}");
+            *own = *cost;
+        }
+        if let Some(at) = costs.iter().position(|cost| cost.is_nan()) {
+            return Err(invalid!(
+                "costs has no cost for route {:?}; give every route one",
+                routes[at]
+            ));
+        }
+        ensure!(costs.iter().any(|cost| cost.is_finite()), "every route's cost is infinite");
+        Ok(costs)
+    }
+
+    /// Each row's route of highest predicted reward, less its cost if there are
+    /// [`costs`](Self::costs), as a position in the routes.
+    pub fn best_route(&self, input: Input, costs: Option<&[f64]>) -> Result<Vec<u32>> {
+        self.known_routes()?;
+        self.layer.reduce(
+            input,
+            #[inline(always)]
+            |_, outputs| {
+                self.to_rewards(outputs);
+                let Some(costs) = costs else { return super::matrix::argmax(outputs) as u32 };
+                // In f64, where a large cost does not round the rewards away.
+                let gains =
+                    outputs.iter().zip(costs).map(|(&reward, cost)| f64::from(reward) - cost);
+                let better =
+                    |best: (u32, f64), next: (u32, f64)| if next.1 > best.1 { next } else { best };
+                (0..).zip(gains).fold((0, f64::NEG_INFINITY), better).0
+            },
+        )
+    }
+
+    fn output(&self, route: &str) -> Result<usize> {
+        let unknown = || invalid!("the scorer was not trained on route {route:?}");
+        self.layer.routes.position(route).ok_or_else(unknown)
+    }
+
+    fn known_routes(&self) -> Result<&Routes> {
         self.layer.check_trained()?;
         ensure!(!self.layer.routes.is_empty(), "the scorer was trained on examples with no route");
         Ok(&self.layer.routes)
     }
 
-    pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<ScorerMetrics> {
+    /// The error on `set`, and on the other `shards`' sets if there are any.
+    pub fn evaluate(&self, set: &ExampleSet, shards: Shards, poll: Poll) -> Result<ScorerMetrics> {
         // Measuring from one of the rewards keeps the variance exact when they are all alike.
-        let origin = if set.is_empty() { 0.0 } else { f64::from(set.scalars(0).get_reward()) };
-        let [rows, unseen, error, sum, squares] =
-            self.layer.measure(set, poll, |scalars, own, outputs| {
-                let Some(own) = own else {
-                    return [0.0, f64::from(scalars.route != NO_ROUTE), 0.0, 0.0, 0.0];
-                };
-                let reward = f64::from(scalars.get_reward());
-                let error = f64::from(self.offsets[own] + self.unit * outputs[own]) - reward;
-                [1.0, 0.0, error * error, reward - origin, (reward - origin).powi(2)]
-            })?;
+        let ours = (!set.is_empty()).then(|| f64::from(set.scalars(0).get_reward()));
+        let origin = peers::exchange(shards, ours)?.into_iter().flatten().next();
+        let origin = origin.ok_or_else(|| invalid!("there are no examples"))?;
+        let sums = self.layer.measure(set, poll, |scalars, own, outputs| {
+            let Some(own) = own else {
+                let has_route = scalars.route != NO_ROUTE;
+                return [0.0, f64::from(has_route), f64::from(!has_route), 0.0, 0.0, 0.0];
+            };
+            let reward = f64::from(scalars.get_reward());
+            let error = f64::from(self.offsets[own] + self.unit * outputs[own]) - reward;
+            [1.0, 0.0, 0.0, error * error, reward - origin, (reward - origin).powi(2)]
+        });
+        let [rows, unseen, skipped, error, sum, squares] = peers::total(shards, sums)?;
         ensure!(rows > 0.0, "no example has a route that the scorer was trained on");
         let spread = squares - sum * sum / rows;
         let r2 = if spread > 0.0 { 1.0 - error / spread } else { f64::from(error == 0.0) };
         let (mse, rows, unseen) = (error / rows, rows as usize, unseen as usize);
-        Ok(ScorerMetrics { mse, r2, rows, unseen, skipped: set.len() - rows - unseen })
+        Ok(ScorerMetrics { mse, r2, rows, unseen, skipped: skipped as usize })
     }
 }
 
@@ -137,7 +185,7 @@ impl Trainable for Scorer {
         // A route seen only with weight 0 gets no output: nothing is known of its rewards.
         let routes =
             survey.routes.iter().filter(|(_, totals)| totals.weight > 0.0).map(|(route, _)| route);
-        let before = self.layer.grow(survey, routes)?;
+        let Some(before) = self.layer.grow(survey, routes)? else { return Ok(()) };
         let fresh = |at: usize| {
             mean(self.layer.routes.get(at).map_or(&totals, |route| &survey.routes[route])) as f32
         };

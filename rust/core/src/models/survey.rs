@@ -12,10 +12,15 @@ use crate::{Poll, Result};
 /// Sums over some rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
+    /// How many there are.
     pub rows: usize,
+    /// Of their weights.
     pub weight: f64,
+    /// Of weight × quality.
     pub weighted_quality: f64,
+    /// Of weight × reward.
     pub weighted_reward: f64,
+    /// Of weight × reward².
     pub weighted_square_reward: f64,
 }
 
@@ -29,17 +34,21 @@ impl std::ops::AddAssign for Totals {
     }
 }
 
+/// The width of some rows, and their totals.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
     /// Of the features; none if there are no rows.
     pub width: Option<usize>,
+    /// For each route that a row has.
     pub routes: BTreeMap<String, Totals>,
+    /// For the rows that have none.
     pub unrouted: Totals,
     /// The sum of the features' squares.
     pub energy: f64,
 }
 
 impl Survey {
+    /// Reads every row, and refuses features that cannot be trained on.
     pub fn of(set: &ExampleSet, features: VectorField, poll: Poll) -> Result<Self> {
         let names = &set.annotations().routes;
         let (mut survey, mut by_code) =
@@ -56,9 +65,9 @@ impl Survey {
         }
         survey.routes = names
             .iter()
-            .map(String::from)
             .zip(by_code)
             .filter(|(_, totals)| totals.rows > 0)
+            .map(|(name, totals)| (name.into(), totals))
             .collect();
         survey.width = (!set.is_empty()).then_some(set.common_width(features, 0..set.len())?);
         let energy = |row| f64::from(simd::sum_by(set.vector(features, row), |x| x * x));
@@ -78,6 +87,7 @@ impl Survey {
         Ok(survey)
     }
 
+    /// Adds another shard's rows.
     pub fn merge(&mut self, other: Self) -> Result<()> {
         if let (Some(ours), Some(theirs)) = (self.width, other.width) {
             ensure!(ours == theirs, "one shard's rows have {ours} values and another's {theirs}");

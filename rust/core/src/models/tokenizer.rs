@@ -1,23 +1,26 @@
-use std::sync::OnceLock;
+//! A short linear code for embeddings.
+
+use std::sync::{LazyLock, OnceLock};
 
 use faer::{Accum, MatRef};
 
-use super::matrix::{self, multiply, view, view_mut};
+use super::input::check_outputs;
+use super::matrix::{self, copied, multiply, view, view_mut};
 use super::workspace::Slice;
-use super::{Loss, MAX_WEIGHTS, Matrix, Pass, Survey, Task, Trainable, Workspace};
+use super::{Input, Loss, MAX_WEIGHTS, Matrix, Pass, Routes, Survey, Task, Trainable, Workspace};
 use crate::data::random::{Purpose, Random};
 use crate::data::{ExampleSet, VectorField};
 use crate::error::ensure;
 use crate::records::MAX_WIDTH;
-use crate::runtime::memory::Aligned;
+use crate::runtime::memory::{self, Aligned};
 use crate::runtime::{parallel, simd};
+use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
 /// Part of what a seed means, so it must not change.
 const WEIGHTS_PER_STREAM: usize = 8192;
 
 /// A linear autoencoder with no bias. Its loss is the mean of (x·encoder·decoder − x)².
-#[derive(Clone)]
 pub struct Tokenizer {
     seed: u64,
     input_dim: usize,
@@ -30,15 +33,21 @@ pub struct Tokenizer {
     plain: OnceLock<[Aligned<f32>; 2]>,
 }
 
+/// A tokenizer's errors, as means over all values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ReconstructionMetrics {
+    /// The mean squared error.
     pub mse: f64,
+    /// The mean absolute error.
     pub mae: f64,
+    /// The input's power over `mse`, in decibels.
     pub snr_db: f64,
+    /// The root of `mse`.
     pub rmse: f64,
 }
 
 impl Tokenizer {
+    /// With normal weights of scale √(2 / (`input_dim` + `embed_dim`)).
     pub fn new(input_dim: usize, embed_dim: usize, seed: u64) -> Result<Self> {
         let model = Self::without_weights(input_dim, embed_dim, seed)?;
         let mut weights = Aligned::zeroed(2 * input_dim * embed_dim)?;
@@ -77,18 +86,28 @@ impl Tokenizer {
         crate::records::check_finite("encoder", encoder.values)?;
         crate::records::check_finite("decoder", decoder.values)?;
         let model = Self::without_weights(input_dim, embed_dim, seed)?;
-        Ok(Self { plain: [encoder.values.into(), decoder.values.into()].into(), ..model })
+        Ok(Self { plain: [copied(encoder.values)?, copied(decoder.values)?].into(), ..model })
     }
 
+    /// A copy in the form for training.
+    pub(super) fn try_clone(&self) -> Result<Self> {
+        let packed = self.packed.get().map_or_else(|| self.pack(), |weights| copied(weights))?;
+        Ok(Self { packed: packed.into(), plain: OnceLock::new(), ..*self })
+    }
+
+    fn pack(&self) -> Result<Aligned<f32>> {
+        let ([encoder, decoder], count) = (self.matrices()?, self.input_dim * self.embed_dim);
+        let mut weights = Aligned::zeroed(2 * count)?;
+        let (left, right) =
+            view_mut(&mut weights, 2 * self.embed_dim).split_at_col_mut(self.embed_dim);
+        matrix::copy(left, encoder.view());
+        matrix::copy(right, decoder.view().transpose());
+        Ok(weights)
+    }
+
+    /// Training works on a [`try_clone`](Self::try_clone), for which this allocates nothing.
     fn packed(&self) -> &[f32] {
-        self.packed.get_or_init(|| {
-            let mut weights = Aligned::zeroed_or_abort(2 * self.input_dim * self.embed_dim);
-            let (left, right) =
-                view_mut(&mut weights, 2 * self.embed_dim).split_at_col_mut(self.embed_dim);
-            matrix::copy(left, self.encoder().view());
-            matrix::copy(right, self.decoder().view().transpose());
-            weights
-        })
+        self.packed.get_or_init(|| self.pack().expect("memory for a second form of the weights"))
     }
 
     /// The encoder, and the decoder transposed.
@@ -96,64 +115,74 @@ impl Tokenizer {
         view(self.packed(), 2 * self.embed_dim).split_at_col(self.embed_dim)
     }
 
-    fn plain(&self) -> &[Aligned<f32>; 2] {
-        self.plain.get_or_init(|| {
-            [self.halves().0, self.halves().1.transpose()].map(|half| {
-                let mut values = Aligned::zeroed_or_abort(self.input_dim * self.embed_dim);
-                matrix::copy(view_mut(&mut values, half.ncols()), half);
-                values
-            })
-        })
+    /// The `input_dim × embed_dim` encoder and the `embed_dim × input_dim` decoder.
+    pub fn matrices(&self) -> Result<[Matrix<'_>; 2]> {
+        let unpack = |half: MatRef<f32>| {
+            let mut values = Aligned::zeroed(self.input_dim * self.embed_dim)?;
+            matrix::copy(view_mut(&mut values, half.ncols()), half);
+            Ok(values)
+        };
+        let [encoder, decoder] = match self.plain.get() {
+            Some(plain) => plain,
+            None => {
+                let plain = [unpack(self.halves().0)?, unpack(self.halves().1.transpose())?];
+                self.plain.get_or_init(|| plain)
+            }
+        };
+        Ok([
+            Matrix { values: encoder, width: self.embed_dim },
+            Matrix { values: decoder, width: self.input_dim },
+        ])
     }
 
-    /// `input_dim × embed_dim`.
-    pub fn encoder(&self) -> Matrix<'_> {
-        Matrix { values: &self.plain()[0], width: self.embed_dim }
+    /// Each row's code.
+    pub fn encode(&self, input: Input) -> Result<Vec<f32>> {
+        transform(input, self.matrices()?[0])
     }
 
-    /// `embed_dim × input_dim`.
-    pub fn decoder(&self) -> Matrix<'_> {
-        Matrix { values: &self.plain()[1], width: self.shape().0 }
+    /// Each code's row.
+    pub fn decode(&self, codes: Input) -> Result<Vec<f32>> {
+        transform(codes, self.matrices()?[1])
     }
 
-    pub fn encode(&self, input: Matrix) -> Result<Vec<f32>> {
-        transform(input, self.encoder())
-    }
-
-    pub fn decode(&self, codes: Matrix) -> Result<Vec<f32>> {
-        transform(codes, self.decoder())
-    }
-
-    pub fn evaluate(&self, set: &ExampleSet, poll: Poll) -> Result<ReconstructionMetrics> {
-        let (encoder, decoder) = (self.encoder().view(), self.decoder().view());
-        let (width, embed_dim) = self.shape();
-        let sums = matrix::measure_rows(set, (self.features(), width), poll, |_, input| {
-            let mut codes = vec![0.0; input.rows() * embed_dim];
-            multiply(view_mut(&mut codes, embed_dim), Accum::Replace, input.view(), encoder, 1.0);
-            let mut errors = input.values.to_vec();
-            multiply(
-                view_mut(&mut errors, width),
-                Accum::Add,
-                view(&codes, embed_dim),
-                decoder,
-                -1.0,
-            );
-            [
-                simd::sum_by(&errors, |x| x * x),
-                simd::sum_by(&errors, f32::abs),
-                simd::sum_by(input.values, |x| x * x),
-            ]
-            .map(f64::from)
-        })?;
-        let [mse, mae, power] = sums.map(|sum| sum / (set.len() * width) as f64);
+    /// The errors on `set`, and on the other `shards`' sets if there are any.
+    pub fn evaluate(
+        &self,
+        set: &ExampleSet,
+        shards: Shards,
+        poll: Poll,
+    ) -> Result<ReconstructionMetrics> {
+        let ([encoder, decoder], (width, embed_dim)) = (self.matrices()?, self.shape());
+        let sums = Input::measure(set, self.features(), self.shape(), poll, |_, input| {
+            let mut codes = memory::zeroed(input.rows() * embed_dim)?;
+            matrix::apply(&mut codes, input, encoder);
+            let mut errors = copied(input.values)?;
+            let codes = view(&codes, embed_dim);
+            multiply(view_mut(&mut errors, width), Accum::Add, codes, decoder.view(), -1.0);
+            Ok(simd::dispatch(
+                #[inline(always)]
+                || {
+                    [
+                        errors.len() as f64,
+                        simd::sum_by(&errors, |x| x * x).into(),
+                        simd::sum_by(&errors, f32::abs).into(),
+                        simd::sum_by(input.values, |x| x * x).into(),
+                    ]
+                },
+            ))
+        });
+        let [values, sums @ ..] = peers::total(shards, sums)?;
+        ensure!(values > 0.0, "there are no examples");
+        let [mse, mae, power] = sums.map(|sum| sum / values);
         let snr_db = if mse > 0.0 { 10.0 * (power / mse).log10() } else { f64::INFINITY };
         Ok(ReconstructionMetrics { mse, mae, snr_db, rmse: mse.sqrt() })
     }
 }
 
-fn transform(input: Matrix, weights: Matrix) -> Result<Vec<f32>> {
-    matrix::map_rows(input, (weights.rows(), weights.width), |input, output| {
-        matrix::apply(output, input, weights)
+fn transform(input: Input, weights: Matrix) -> Result<Vec<f32>> {
+    input.map((weights.rows(), weights.width), weights.width, |first, block, output| {
+        matrix::apply(output, block, weights);
+        check_outputs(first, block, output)
     })
 }
 
@@ -166,8 +195,9 @@ impl Trainable for Tokenizer {
         VectorField::Embedding
     }
 
-    fn routes(&self) -> &[String] {
-        &[]
+    fn routes(&self) -> &Routes {
+        static NONE: LazyLock<Routes> = LazyLock::new(Routes::default);
+        &NONE
     }
 
     fn shape(&self) -> (usize, usize) {
@@ -221,21 +251,18 @@ impl Trainable for Tokenizer {
                 &mut residual[..count * columns.len()],
                 decoder.subrows(columns.start, columns.len()),
             );
-            residual.copy_from_slice(&input[..residual.len()]);
-            multiply(
-                view_mut(residual, columns.len()),
-                Accum::Add,
-                codes,
-                decoder.transpose(),
-                -1.0,
-            );
+            // The residual is kept transposed, so that every product runs along contiguous rows.
+            let (input, turned) = (&input[..residual.len()], &mut partial[..count * embed_dim]);
+            matrix::transpose(residual, Matrix { values: input, width: columns.len() });
+            matrix::transpose(turned, codes);
+            multiply(view_mut(residual, count), Accum::Add, decoder, view(turned, count), -1.0);
             *loss = simd::dispatch(
                 #[inline(always)]
                 || simd::sum_by(residual, |x| x * x),
             )
             .into();
             if let Some(gradient) = gradient {
-                let residual = view(residual, columns.len());
+                let residual = view(residual, count).transpose();
                 multiply(
                     view_mut(&mut partial[..count * embed_dim], embed_dim),
                     Accum::Replace,
@@ -247,7 +274,7 @@ impl Trainable for Tokenizer {
                     gradient.subcols_mut(embed_dim, embed_dim),
                     mode,
                     residual.transpose(),
-                    codes,
+                    codes.view(),
                     scale,
                 );
             }
@@ -260,7 +287,13 @@ impl Trainable for Tokenizer {
                 2 * embed_dim,
                 |slice, code_errors, gradient| {
                     let gradient = gradient.expect("passed above").subcols_mut(0, embed_dim);
-                    multiply(gradient, mode, slice.input(count).transpose(), code_errors, scale);
+                    multiply(
+                        gradient,
+                        mode,
+                        slice.input(count).transpose(),
+                        code_errors.view(),
+                        scale,
+                    );
                 },
             );
         }

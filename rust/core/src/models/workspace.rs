@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use faer::{Accum, MatMut, MatRef};
 
-use super::matrix::{multiply, view, view_mut};
+use super::matrix::{Matrix, multiply, view, view_mut};
 use crate::Result;
 use crate::data::{ExampleSet, VectorField};
 use crate::runtime::memory::Aligned;
@@ -17,6 +17,7 @@ use crate::runtime::simd;
 
 /// Below this many multiplications in a product, meetings cost more than a second thread saves.
 const SLICE_FROM: usize = 150_000;
+/// The least width of a slice, when there are more than two.
 const SLICE_WIDTH: usize = 192;
 const MAX_SLICES: usize = 16;
 /// Up to this many slices each add up all the terms for themselves, which saves a meeting.
@@ -25,7 +26,9 @@ const FEW_SLICES: usize = 2;
 /// A sum of weighted losses, and of their weights.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Loss {
+    /// Each loss times its weight.
     pub sum: f64,
+    /// The weights alone.
     pub weight: f64,
 }
 
@@ -57,7 +60,7 @@ pub(super) struct Slice {
     pub columns: Range<usize>,
     /// Rows × this slice's columns.
     pub input: Aligned<f32>,
-    /// Like `input`.
+    /// For a tokenizer: as large as `input`.
     pub residual: Aligned<f32>,
     /// Rows × hidden width: this slice's term of a product.
     pub partial: Aligned<f32>,
@@ -70,6 +73,7 @@ impl Slice {
     }
 }
 
+/// What a step needs besides the weights and their gradient.
 pub struct Workspace {
     pub(super) slices: Vec<Slice>,
     /// Rows × hidden width: the sum of the slices' terms.
@@ -85,18 +89,23 @@ impl Workspace {
     /// Larger batches go through in parts, which bounds memory and keeps the buffers in cache.
     pub const MAX_ROWS: usize = 256;
 
-    pub fn new((input_width, hidden_width): (usize, usize), batch_size: usize) -> Result<Self> {
+    /// For a model of this shape. The batch size decides only how the work is divided.
+    pub fn new(
+        (input_width, hidden_width): (usize, usize),
+        has_residual: bool,
+        batch_size: usize,
+    ) -> Result<Self> {
         let rows = batch_size.min(Self::MAX_ROWS);
         let count = match rows * input_width * hidden_width.max(4) {
             ..SLICE_FROM => 1,
-            _ => input_width.div_ceil(SLICE_WIDTH).next_multiple_of(2).min(MAX_SLICES),
+            _ => (input_width / SLICE_WIDTH / 2 * 2).clamp(2, MAX_SLICES),
         };
-        let width = input_width.div_ceil(count).next_multiple_of(16);
+        let width = input_width.div_ceil(count).next_multiple_of(4);
         let slice = |start: usize| {
             Ok(Slice {
                 columns: start..input_width.min(start + width),
                 input: Aligned::zeroed(Self::MAX_ROWS * width)?,
-                residual: Aligned::zeroed(Self::MAX_ROWS * width)?,
+                residual: Aligned::zeroed(usize::from(has_residual) * Self::MAX_ROWS * width)?,
                 partial: Aligned::zeroed(Self::MAX_ROWS * hidden_width)?,
                 loss: 0.0,
             })
@@ -169,7 +178,8 @@ impl Workspace {
         stride: usize,
         work: impl SliceWork,
     ) {
-        let hidden = view(&self.hidden[..rows * self.hidden_width], self.hidden_width);
+        let width = self.hidden_width;
+        let hidden = Matrix { values: &self.hidden[..rows * width], width };
         visit(&mut self.slices, gradient, stride, |_, slice, gradient| {
             work(slice, hidden, gradient)
         });
@@ -194,19 +204,19 @@ impl Workspace {
         let own_sums = Disjoint::new(&mut self.own_sums);
         visit(&mut self.slices, gradient, stride, |index, slice, gradient| {
             if let [only] = &terms[..] {
-                return work(slice, view(&only[..rows * width], width), gradient);
+                return work(slice, Matrix { values: &only[..rows * width], width }, gradient);
             }
             // SAFETY: each slice takes its own part.
             let sums = unsafe { own_sums.slice(index * Self::MAX_ROWS * width, rows * width) };
             add_up(sums, terms.iter().map(|term| &**term));
-            work(slice, view(sums, width), gradient);
+            work(slice, Matrix { values: sums, width }, gradient);
         });
     }
 }
 
-pub(super) trait SliceWork: Fn(&mut Slice, MatRef<f32>, Option<MatMut<f32>>) + Sync {}
+pub(super) trait SliceWork: Fn(&mut Slice, Matrix, Option<MatMut<f32>>) + Sync {}
 
-impl<F: Fn(&mut Slice, MatRef<f32>, Option<MatMut<f32>>) + Sync> SliceWork for F {}
+impl<F: Fn(&mut Slice, Matrix, Option<MatMut<f32>>) + Sync> SliceWork for F {}
 
 fn visit(
     slices: &mut [Slice],

@@ -1,3 +1,5 @@
+//! The optimizer's settings and the length of a run.
+
 use serde::{Deserialize, Serialize};
 
 use super::{Record, json};
@@ -9,13 +11,20 @@ use crate::error::ensure;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainingConfig {
+    /// The step size.
     pub learning_rate: f64,
+    /// Each step shrinks a weight by `learning_rate × weight_decay` of itself.
     pub weight_decay: f64,
+    /// The decay of the gradient's running mean.
     pub beta1: f64,
+    /// The decay of the squared gradient's running mean.
     pub beta2: f64,
+    /// Added to the denominator, outside the square root.
     pub eps: f64,
+    /// Passes over the data.
     #[serde(deserialize_with = "json::count")]
     pub num_epochs: usize,
+    /// Examples in a step.
     #[serde(deserialize_with = "json::count")]
     pub batch_size: usize,
 }

@@ -24,8 +24,11 @@ const KEY: &str = "ferrostep";
 choice! {
     /// What an archive holds.
     Format for "format" {
+        /// A model's weights, and the state of its updates.
         Model = "model",
+        /// A training run's whole state.
         Checkpoint = "checkpoint",
+        /// An optimizer's state.
         Optimizer = "optimizer",
     }
 }
@@ -36,6 +39,7 @@ impl Format {
         2
     }
 
+    /// Refuses a version that this release cannot read.
     pub fn check_version(self, version: u64) -> Result<()> {
         ensure!(
             (1..=self.version()).contains(&version),
@@ -48,10 +52,14 @@ impl Format {
     }
 }
 
+/// An array in an archive.
 #[derive(Clone)]
 pub struct Tensor<'a> {
+    /// The type of its values.
     pub dtype: Dtype,
+    /// Its size along each axis.
     pub shape: Vec<usize>,
+    /// Its values, row-major and little-endian.
     pub bytes: Cow<'a, [u8]>,
 }
 
@@ -64,6 +72,7 @@ impl<'a> Tensor<'a> {
         Ok(Self { dtype, shape: shape.into(), bytes: bytes.into() })
     }
 
+    /// Over f32 values that must fit the shape.
     pub fn borrowed(shape: &[usize], values: &'a [f32]) -> Self {
         Self { dtype: Dtype::F32, shape: shape.into(), bytes: bytemuck::cast_slice(values).into() }
     }
@@ -77,24 +86,30 @@ struct Envelope {
     content: Box<RawValue>,
 }
 
+/// A description in JSON and named tensors.
 pub struct Archive<'a> {
+    /// What it holds.
     pub format: Format,
     /// JSON text.
     pub content: String,
+    /// By name.
     pub tensors: BTreeMap<String, Tensor<'a>>,
 }
 
 impl<'a> Archive<'a> {
+    /// With this description, and no tensor yet.
     pub fn new(format: Format, content: &impl Serialize) -> Self {
         let content = serde_json::to_string(content).expect("plain data serializes");
         Self { format, content, tensors: BTreeMap::new() }
     }
 
+    /// The description, parsed.
     pub fn content<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_str(&self.content)
             .map_err(|error| invalid!("damaged {} description: {error}", self.format.name()))
     }
 
+    /// Refuses an archive of another format.
     pub fn expect(&self, format: Format) -> Result<()> {
         let (found, wanted) = (self.format.name(), format.name());
         ensure!(self.format == format, "this is a ferrostep {found} file, not a {wanted} file");
@@ -113,6 +128,7 @@ impl<'a> Archive<'a> {
         Ok(&tensor.bytes)
     }
 
+    /// The values of an f32 tensor that must have this shape.
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Cow<'_, [f32]>> {
         let bytes = self.tensor(name, Dtype::F32, shape)?;
         Ok(bytemuck::try_cast_slice(bytes)
@@ -159,17 +175,33 @@ impl<'a> Archive<'a> {
         (header, tensors.iter().map(|(_, tensor)| &*tensor.bytes).collect())
     }
 
+    /// The whole file.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (header, mut parts) = self.lay_out();
-        parts.insert(0, &header);
-        parts.concat()
+        self.with_bytes(|len, fill| {
+            let mut bytes = vec![0; len];
+            fill(&mut bytes);
+            bytes
+        })
     }
 
+    /// Has `with(length, fill)` make room for the whole file, which `fill` then writes there.
+    pub fn with_bytes<T>(&self, with: impl FnOnce(usize, &dyn Fn(&mut [u8])) -> T) -> T {
+        let (header, mut parts) = self.lay_out();
+        parts.insert(0, &header);
+        with(parts.iter().map(|part| part.len()).sum(), &|mut room| {
+            for part in &parts {
+                room.split_off_mut(..part.len()).expect("room for all").copy_from_slice(part);
+            }
+        })
+    }
+
+    /// Writes the file, atomically.
     pub fn save(&self, path: &Path) -> Result<()> {
         let (header, parts) = self.lay_out();
         Replacement::write(path, [&header[..]].into_iter().chain(parts))
     }
 
+    /// Reads a file, and checks its version and its checksum.
     pub fn from_bytes(bytes: &'a [u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {

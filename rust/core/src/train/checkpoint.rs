@@ -10,10 +10,12 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::progress::Progress;
+use super::search::Search;
 use super::setup::Setup;
 use crate::adamw::AdamW;
 use crate::error::{ensure, invalid};
-use crate::models::{Description, Model};
+use crate::models::{Description, Model, copied};
+use crate::runtime::memory::{self, Aligned};
 use crate::storage::{self, Archive, Format, Tensor};
 use crate::{Error, Result};
 
@@ -29,7 +31,10 @@ pub(super) struct State {
     pub optimizer: AdamW,
     pub progress: Progress,
     /// Kept for early stopping.
-    pub best_weights: Option<Vec<f32>>,
+    pub best_weights: Option<Aligned<f32>>,
+    /// Kept for early stopping, and for each fold of a search.
+    pub first_weights: Option<Aligned<f32>>,
+    pub search: Search,
     pub origin: String,
 }
 
@@ -39,35 +44,52 @@ struct Content {
     run: Value,
     origin: String,
     progress: Progress,
+    #[serde(default)]
+    search: Search,
     optimizer: Box<RawValue>,
 }
 
+/// Adds the optimizer's tensors to `archive`, and returns the rest of its state.
+pub(super) fn store_optimizer<'a>(
+    optimizer: &'a AdamW,
+    archive: &mut Archive<'a>,
+) -> Box<RawValue> {
+    let Archive { content, tensors, .. } = optimizer.archive();
+    let renamed = |(name, tensor)| (format!("{OPTIMIZER_PREFIX}{name}"), tensor);
+    archive.tensors.extend(tensors.into_iter().map(renamed));
+    RawValue::from_string(content).expect("content is JSON")
+}
+
+/// The inverse of [`store_optimizer`].
+pub(super) fn restore_optimizer(
+    optimizer: &mut AdamW,
+    content: &RawValue,
+    archive: &Archive,
+) -> Result<()> {
+    let tensors = archive.tensors.iter().filter_map(|(name, tensor)| {
+        Some((name.strip_prefix(OPTIMIZER_PREFIX)?.into(), tensor.clone()))
+    });
+    let (content, tensors) = (content.get().into(), tensors.collect());
+    optimizer.restore(&Archive { format: Format::Optimizer, content, tensors })
+}
+
 impl State {
-    fn archive(&self, identity: &Value) -> Archive<'_> {
-        let optimizer = self.optimizer.archive();
+    fn archive(&self, identity: &Value) -> Result<Archive<'_>> {
+        let mut archive = self.model.try_archive()?;
+        for (name, weights) in [("best", &self.best_weights), ("first", &self.first_weights)] {
+            let tensor =
+                weights.as_ref().map(|weights| Tensor::borrowed(&[weights.len()], weights));
+            archive.tensors.extend(tensor.map(|tensor| (name.into(), tensor)));
+        }
         let content = Content {
             model: self.model.description(),
             run: identity.clone(),
             origin: self.origin.clone(),
             progress: self.progress.clone(),
-            optimizer: RawValue::from_string(optimizer.content).expect("content is JSON"),
+            search: self.search.clone(),
+            optimizer: store_optimizer(&self.optimizer, &mut archive),
         };
-        let mut archive = Archive {
-            tensors: self.model.archive().tensors,
-            ..Archive::new(Format::Checkpoint, &content)
-        };
-        archive.tensors.extend(
-            optimizer
-                .tensors
-                .into_iter()
-                .map(|(name, tensor)| (format!("{OPTIMIZER_PREFIX}{name}"), tensor)),
-        );
-        archive.tensors.extend(
-            self.best_weights
-                .iter()
-                .map(|best| ("best".into(), Tensor::borrowed(&[best.len()], best))),
-        );
-        archive
+        Ok(Archive { tensors: archive.tensors, ..Archive::new(Format::Checkpoint, &content) })
     }
 
     /// Continues from a checkpoint's bytes, if they are of this same run.
@@ -83,15 +105,20 @@ impl State {
         let another_run = |why: String| {
             invalid!("this is the checkpoint of another run: {why}; use a new folder")
         };
+        ensure!(
+            !content.run["choose"].is_null() || setup.identity["choose"].is_null(),
+            "this is the checkpoint of a run with a given number of epochs; to resume it, give that \
+             too, as with TrainingConfig() or --num-epochs 100, or else use a new folder"
+        );
         if let Some(difference) = storage::difference(&content.run, &setup.identity, &[]) {
             return Err(another_run(difference));
         }
         let is_ours = content.origin == setup.origin
             || Some(&*content.origin) == earlier_origin
-            || model.archive().checksum() == setup.origin;
+            || model.checksum()? == setup.origin;
         if !is_ours
             || model.shape() != self.model.shape()
-            || model.routes() != self.model.routes()
+            || !model.routes().has_same_names(self.model.routes())
             || model.kind() != self.model.kind()
         {
             return Err(another_run("it began from a model with other weights or sizes".into()));
@@ -101,24 +128,20 @@ impl State {
             return Err(another_run(format!("it has gone past the {epochs} epochs asked for")));
         }
         ensure!(
-            progress.batch <= setup.sampler.batches(),
+            progress.batch <= setup.course.sampler.batches(),
             "damaged: the position is past the end of an epoch"
         );
 
-        let tensors = archive.tensors.iter().filter_map(|(name, tensor)| {
-            Some((name.strip_prefix(OPTIMIZER_PREFIX)?.into(), tensor.clone()))
-        });
-        self.optimizer.restore(&Archive {
-            format: Format::Optimizer,
-            content: content.optimizer.get().into(),
-            tensors: tensors.collect(),
-        })?;
-        let best = archive
-            .tensors
-            .contains_key("best")
-            .then(|| archive.floats("best", &[model.weights().len()]).map(Vec::from));
-        (self.best_weights, self.model, self.progress, self.origin) =
-            (best.transpose()?, model, progress, content.origin);
+        restore_optimizer(&mut self.optimizer, &content.optimizer, &archive)?;
+        self.model = model.try_clone()?;
+        let weights = |name| {
+            let saved = archive.tensors.contains_key(name).then_some(name);
+            saved
+                .map(|name| copied(&archive.floats(name, &[self.model.weights().len()])?))
+                .transpose()
+        };
+        (self.best_weights, self.first_weights) = (weights("best")?, weights("first")?);
+        (self.progress, self.search, self.origin) = (progress, content.search, content.origin);
         Ok(())
     }
 }
@@ -152,7 +175,12 @@ impl Folder {
 
     /// The last checkpoint, if there is one.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
-        match storage::parse_file(&self.file, |bytes| Ok(bytes.to_vec())) {
+        let copy = |bytes: &[u8]| {
+            let mut copy = memory::zeroed(bytes.len())?;
+            copy.copy_from_slice(bytes);
+            Ok(copy)
+        };
+        match storage::parse_file(&self.file, copy) {
             Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::NotFound => Ok(None),
             other => other.map(Some),
         }
@@ -164,7 +192,7 @@ impl Folder {
 
     pub fn save(&mut self, state: &State, identity: &Value) -> Result<()> {
         let started = Instant::now();
-        state.archive(identity).save(&self.file)?;
+        state.archive(identity)?.save(&self.file)?;
         self.next_save = Instant::now() + INTERVAL.max(started.elapsed() * PATIENCE);
         Ok(())
     }

@@ -5,17 +5,47 @@ use serde::{Deserialize, Serialize};
 use crate::models::Loss;
 use crate::records::BatchConfig;
 
+/// What a model decided for itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+pub enum Chosen {
+    /// A scorer was fitted directly.
+    Ridge {
+        /// The weight of each output's squared weights, against the sum of its squared errors.
+        penalty: Vec<f64>,
+    },
+    /// The epochs were chosen from rows that were held out, if there were enough.
+    HeldOut {
+        /// On all the rows.
+        num_epochs: usize,
+        /// That of the last epoch.
+        learning_rate: f64,
+        /// Rows in a step.
+        batch_size: usize,
+        /// How many rows were held out, over all folds.
+        held_out_rows: usize,
+        /// Their loss before training, and then after each epoch.
+        held_out_loss: Vec<f64>,
+    },
+}
+
+/// The course of a run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     /// One value an epoch.
     pub loss: Vec<f64>,
     /// One value an epoch, if there is validation data.
     pub validation_loss: Vec<f64>,
-    /// The epoch, counted from 1, of the lowest validation loss or, with none, training loss.
+    /// The epoch, counted from 1, of the lowest validation loss or, with none, training loss. It is
+    /// 0 if early stopping went back to the starting weights.
     pub best_epoch: Option<usize>,
+    /// Whether early stopping or the observer ended the run.
     pub stopped_early: bool,
     /// Rows left out because they have no route.
     pub skipped: usize,
+    /// What the model decided, if anything.
+    #[serde(default)]
+    pub chosen: Option<Chosen>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,6 +60,11 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    /// At the start of a run that leaves out so many rows.
+    pub fn new(skipped: usize) -> Self {
+        Self { history: History { skipped, ..History::default() }, ..Self::default() }
+    }
+
     pub fn epochs(&self) -> usize {
         self.history.loss.len()
     }

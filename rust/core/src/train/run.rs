@@ -1,11 +1,14 @@
 //! The loop itself.
 
 use super::checkpoint::{Folder, State};
+use super::course::{Course, Folds};
 use super::progress::Progress;
-use super::setup::Setup;
-use super::{History, Observer, Outcome, Request};
+use super::search::{self, Search, Verdict};
+use super::setup::{Method, Setup};
+use super::{Chosen, History, Observer, Outcome, Request, peers};
 use crate::adamw::AdamW;
-use crate::models::{Loss, Model, Pass, Workspace};
+use crate::error::invalid;
+use crate::models::{Loss, Model, Pass, Task, Workspace, copied};
 use crate::runtime::memory::Aligned;
 use crate::runtime::simd;
 use crate::{Error, Result};
@@ -18,12 +21,25 @@ const TRAILER: usize = 4;
 /// A refused request leaves the model as it was, an interruption leaves it at a whole step, and
 /// divergence puts it back to the start of the epoch.
 pub fn train(model: &mut Model, request: &Request, observer: &dyn Observer) -> Outcome {
-    match Run::new(model.clone(), request, observer) {
-        Err(error) => Outcome { history: Err(error), origin: request.origin.clone() },
+    let (trained, outcome) = trained(model, request, observer);
+    if let Some(trained) = trained {
+        *model = trained;
+    }
+    outcome
+}
+
+/// As [`train`], for a model that others are using: gives a trained copy, unless it is refused.
+pub fn trained(
+    model: &Model,
+    request: &Request,
+    observer: &dyn Observer,
+) -> (Option<Model>, Outcome) {
+    match Run::new(model, request, observer) {
+        Err(error) => (None, Outcome { history: Err(error), origin: request.origin.clone() }),
         Ok(mut run) => {
             let history = run.finish();
-            *model = run.state.model;
-            Outcome { history, origin: request.checkpoint.and(Some(run.state.origin)) }
+            let origin = request.checkpoint.and(Some(run.state.origin));
+            (Some(run.state.model), Outcome { history, origin })
         }
     }
 }
@@ -49,87 +65,108 @@ struct Run<'a> {
     request: &'a Request<'a>,
     observer: &'a dyn Observer,
     setup: Setup,
+    /// The course of the search's present fold, in place of the setup's.
+    fold: Option<Course>,
     state: State,
     folder: Option<Folder>,
     work: Workspace,
     gradient: Aligned<f32>,
     order: Vec<usize>,
     /// The weights at the start of the epoch.
-    last_good: Vec<f32>,
+    last_good: Aligned<f32>,
     /// A wish to stop that the peers have yet to hear of.
     pending: Option<Stop>,
 }
 
 impl<'a> Run<'a> {
-    fn new(mut model: Model, request: &'a Request, observer: &'a dyn Observer) -> Result<Self> {
+    fn new(model: &Model, request: &'a Request, observer: &'a dyn Observer) -> Result<Self> {
+        let mut model = peers::together(request.peers, model.try_clone())?;
         let setup = Setup::new(&mut model, request, &|| observer.poll())?;
-        let count = model.weights().len();
-        let work = Workspace::new(model.shape(), setup.sampler.span(0..1).len())?;
-        let optimizer = AdamW::for_slices(&[count], setup.options.clone())?;
-        let mut state = State {
-            model,
-            optimizer,
-            progress: Progress::default(),
-            best_weights: None,
-            origin: setup.origin.clone(),
-        };
-        state.progress.history.skipped = setup.skipped;
-
+        let (mut run, mut saved) =
+            peers::together(request.peers, Self::prepare(model, setup, request, observer))?;
         // Hosts need not share a disk: rank 0 keeps the folder and tells the others what it holds.
-        let is_keeper = request.peers.is_none_or(|peers| peers.rank() == 0);
-        let folder = request.checkpoint.filter(|_| is_keeper).map(Folder::open).transpose()?;
-        let mut saved = folder.as_ref().map(Folder::read).transpose()?.flatten();
         if let Some(peers) = request.peers {
             let shared = peers.exchange(saved.as_deref().unwrap_or_default())?.into_iter().next();
             saved = saved.or(shared.filter(|bytes| !bytes.is_empty()));
         }
         if let Some(bytes) = saved {
-            let place = folder
-                .as_ref()
+            let place = (run.folder.as_ref())
                 .map_or("rank 0's checkpoint".into(), |folder| folder.file.display().to_string());
-            state
-                .resume(&bytes, &setup, request.origin.as_deref())
-                .map_err(|error| error.within(place))?;
+            let resumed = run.state.resume(&bytes, &run.setup, request.origin.as_deref());
+            peers::together(request.peers, resumed.map_err(|error| error.within(place)))?;
+            run.setup.course.reorder(run.state.model.routes());
+            run.setup.measured.outputs.clone_from(&run.setup.course.training.outputs);
+            run.last_good.copy_from_slice(run.state.model.weights());
         }
-        let (gradient, last_good) =
-            (Aligned::zeroed(count + TRAILER)?, state.model.weights().to_vec());
-        Ok(Self {
+        Ok(run)
+    }
+
+    /// Allocates all that the run needs, and reads the checkpoint if this rank keeps one.
+    fn prepare(
+        model: Model,
+        setup: Setup,
+        request: &'a Request,
+        observer: &'a dyn Observer,
+    ) -> Result<(Self, Option<Vec<u8>>)> {
+        let count = model.weights().len();
+        let stops_early = setup.batch_config.early_stopping_patience.is_some();
+        let goes_back = stops_early || setup.method == Method::Search;
+        let (gradient, last_good) = (Aligned::zeroed(count + TRAILER)?, copied(model.weights())?);
+        let work = model.workspace(setup.course.sampler.span(0..1).len())?;
+        let state = State {
+            optimizer: AdamW::for_slices(&[count], setup.options(&setup.course, None, 0))?,
+            progress: Progress::new(setup.skipped),
+            best_weights: None,
+            first_weights: goes_back.then(|| copied(model.weights())).transpose()?,
+            search: Search::default(),
+            origin: setup.origin.clone(),
+            model,
+        };
+        let folder =
+            request.checkpoint.filter(|_| request.place().0 == 0).map(Folder::open).transpose()?;
+        let saved = folder.as_ref().map(Folder::read).transpose()?.flatten();
+        let (fold, order, pending) = (None, Vec::new(), None);
+        let run = Self {
             request,
             observer,
             setup,
+            fold,
             state,
             folder,
             work,
             gradient,
-            order: Vec::new(),
+            order,
             last_good,
-            pending: None,
-        })
+            pending,
+        };
+        Ok((run, saved))
+    }
+
+    fn course(&self) -> &Course {
+        self.fold.as_ref().unwrap_or(&self.setup.course)
+    }
+
+    /// What the search found, once it is over.
+    fn verdict(&self) -> Option<Verdict> {
+        let chosen = &self.state.progress.history.chosen;
+        matches!(chosen, Some(Chosen::HeldOut { .. })).then(|| self.state.search.verdict())
     }
 
     fn finish(&mut self) -> Result<History> {
-        let mut flow = Ok(());
-        while flow.is_ok()
-            && self.state.progress.epochs() < self.setup.batch_config.epochs
-            && !self.state.progress.history.stopped_early
-        {
-            flow = self.epoch();
-        }
-        let is_failure = matches!(flow, Err(Stop::Failed(_)));
-        let saved = if is_failure { Ok(()) } else { self.save() };
-        let ending = match (saved, flow) {
-            (Err(error), _) | (_, Err(Stop::Failed(error) | Stop::Interrupted(error))) => {
-                Err(error)
-            }
-            (_, flow) => {
+        let flow = self.run();
+        let saved = if matches!(flow, Err(Stop::Failed(_))) { Ok(()) } else { self.save() };
+        let ending = match flow {
+            Err(Stop::Failed(error)) => Err(error),
+            Err(Stop::Interrupted(error)) => saved.and(Err(error)),
+            flow => peers::together(self.request.peers, saved).and_then(|()| {
                 self.state.progress.history.stopped_early |= flow.is_err();
-                Ok(self.state.progress.history.clone())
-            }
+                self.keep_best()
+            }),
         };
         let kept = match &ending {
-            Ok(_) => self.state.best_weights.as_ref(),
+            Err(_) if self.fold.is_some() => self.state.first_weights.as_ref(),
             Err(Error::NotFinite(_)) => Some(&self.last_good),
-            Err(_) => None,
+            _ => None,
         };
         if let Some(weights) = kept {
             self.state.model.weights_mut().copy_from_slice(weights);
@@ -137,42 +174,153 @@ impl<'a> Run<'a> {
         ending
     }
 
-    fn epoch(&mut self) -> Flow {
-        self.setup.sampler.order(self.state.progress.epochs() as u64, &mut self.order)?;
-        self.last_good.copy_from_slice(self.state.model.weights());
-        let batches = self.setup.sampler.batches();
-        let total = (batches as u64).saturating_mul(self.setup.batch_config.epochs as u64);
-        while self.state.progress.batch < batches {
-            self.step()?;
-            let watched =
-                self.observer.on_step(self.steps_done(), total, &self.state.progress.history);
-            self.heed(watched.err().map(Stop::Interrupted))?;
+    fn run(&mut self) -> Flow {
+        match (self.setup.method, &self.state.progress.history.chosen) {
+            (Method::Search, None) => self.search()?,
+            (Method::Ridge, None) => self.solve()?,
+            _ => {}
         }
+        while self.state.progress.epochs() < self.setup.epochs(self.verdict())
+            && !self.state.progress.history.stopped_early
+        {
+            self.epoch()?;
+        }
+        Ok(())
+    }
 
-        let validation_loss = self.validate()?;
+    /// After early stopping, takes the best epoch's weights, or the first if they were better still.
+    fn keep_best(&mut self) -> Result<History> {
+        let mut history = self.state.progress.history.clone();
+        let Some(best) = self.state.best_weights.take() else { return Ok(history) };
+        let watched =
+            self.setup.course.validation.clone().unwrap_or_else(|| self.setup.measured.clone());
+        let first = self.state.first_weights.take();
+        let mut loss_of = |weights: &[f32]| {
+            self.state.model.weights_mut().copy_from_slice(weights);
+            self.measure(&watched)
+        };
+        let losses =
+            first.iter().chain([&best]).map(|weights| loss_of(weights)).collect::<Flow<Vec<_>>>();
+        let is_first = losses.as_ref().is_ok_and(|losses| losses[0] < losses[losses.len() - 1]);
+        self.state
+            .model
+            .weights_mut()
+            .copy_from_slice(first.as_ref().filter(|_| is_first).unwrap_or(&best));
+        history.best_epoch = if is_first { Some(0) } else { history.best_epoch };
+        match losses {
+            Err(Stop::Failed(error) | Stop::Interrupted(error)) => Err(error),
+            _ => Ok(history),
+        }
+    }
+
+    /// Trains on each fold in turn from the first weights, and leaves the run at its start.
+    fn search(&mut self) -> Flow {
+        let folds = Folds::new(self.request, &self.setup.course, self.state.model.features())?;
+        while self.state.search.folds < folds.count {
+            let whole = (&self.setup.course, &self.setup.measured);
+            let (course, rows) = folds.course(self.request, whole, self.state.search.folds)?;
+            let held_out = course.validation.clone().expect("a fold has held-out rows");
+            self.fold = Some(course);
+            while !search::is_long_enough(&self.state.progress.history.validation_loss) {
+                self.epoch()?;
+            }
+            let first = self.state.first_weights.as_ref();
+            let first =
+                first.ok_or_else(|| invalid!("the checkpoint is damaged: first is missing"))?;
+            self.state.model.weights_mut().copy_from_slice(first);
+            let mut losses = vec![self.measure(&held_out)?];
+            losses.extend(&self.state.progress.history.validation_loss);
+            let options = self.state.optimizer.options().clone();
+            self.state.optimizer = AdamW::for_slices(&[self.last_good.len()], options)?;
+            self.state.progress = Progress::new(self.setup.skipped);
+            self.state.search.add(&losses, rows);
+        }
+        (self.fold, self.state.first_weights) = (None, None);
+        let (search, setup) = (&self.state.search, &self.setup);
+        let num_epochs = setup.epochs(Some(search.verdict()));
+        let options = setup.options(&setup.course, Some(search.verdict()), num_epochs - 1);
+        self.state.progress.history.chosen = Some(Chosen::HeldOut {
+            num_epochs,
+            learning_rate: options.settings.learning_rate,
+            batch_size: setup.batch_config.batch_size,
+            held_out_rows: search.rows,
+            held_out_loss: search.losses.clone(),
+        });
+        Ok(())
+    }
+
+    /// Fits the scorer at one go. An epoch of no steps then reports on it.
+    fn solve(&mut self) -> Flow {
+        let (request, poll) = (self.request, || self.observer.poll());
+        let mut model = peers::together(request.peers, self.state.model.try_clone())?;
+        let Model::Scorer(scorer) = &mut model else { unreachable!("only a scorer is solved for") };
+        let solved = scorer.solve(&self.setup.measured, request.shards(), &poll);
+        let penalty = peers::together(request.peers, solved).map_err(Stop::Interrupted)?;
+        self.state.model = model;
         self.check_weights()?;
+        self.state.progress.history.chosen = Some(Chosen::Ridge { penalty });
+        Ok(())
+    }
+
+    fn epoch(&mut self) -> Flow {
+        let epoch = self.state.progress.epochs();
+        self.last_good.copy_from_slice(self.state.model.weights());
+        if self.setup.method == Method::Ridge {
+            let sum = self.measure(&self.setup.measured.clone())?;
+            self.state.progress.running = Loss { sum, weight: 1.0 };
+        } else {
+            let course = self.fold.as_ref().unwrap_or(&self.setup.course);
+            course.sampler.order(epoch as u64, &mut self.order)?;
+            self.state.optimizer.set_options(self.setup.options(course, self.verdict(), epoch))?;
+            let batches = course.sampler.batches();
+            let epochs = if self.fold.is_some() { 0 } else { self.setup.epochs(self.verdict()) };
+            let total = (batches as u64).saturating_mul(epochs as u64);
+            while self.state.progress.batch < batches {
+                self.step()?;
+                let watched =
+                    self.observer.on_step(self.steps_done(), total, &self.state.progress.history);
+                self.heed(watched.err().map(Stop::Interrupted))?;
+            }
+        }
+        self.check_weights()?;
+
+        let validation = self.course().validation.clone();
+        let validation_loss = validation.map(|task| self.measure(&task)).transpose()?;
         let State { progress, best_weights, model, .. } = &mut self.state;
         if progress.end_epoch(validation_loss, &self.setup.batch_config)
             && self.setup.batch_config.early_stopping_patience.is_some()
         {
-            model.weights().clone_into(best_weights.get_or_insert_default());
+            match best_weights {
+                Some(best) => best.copy_from_slice(model.weights()),
+                None => *best_weights = Some(copied(model.weights())?),
+            }
         }
-        if progress.epochs() == 1 {
-            self.save()?;
+        if epoch == 0 && (self.fold.is_none() || self.state.search.folds == 0) {
+            self.keep()?;
         }
-        let wish = match self.observer.on_epoch(&self.state.model, &self.state.progress.history) {
-            Ok(goes_on) => (!goes_on).then_some(Stop::Satisfied),
-            Err(error) => Some(Stop::Interrupted(error)),
-        };
-        self.heed(wish)?;
+        if self.fold.is_none() {
+            let wish = match self.observer.on_epoch(&self.state.model, &self.state.progress.history)
+            {
+                Ok(goes_on) => (!goes_on).then_some(Stop::Satisfied),
+                Err(error) => Some(Stop::Interrupted(error)),
+            };
+            self.heed(wish)?;
+        }
         self.meet(0, Loss::default()).map(drop)
     }
 
     fn step(&mut self) -> Flow {
-        let (sampler, count) = (&self.setup.sampler, self.state.model.weights().len());
+        let (sampler, count) = (&self.course().sampler, self.last_good.len());
         let batch = self.state.progress.batch;
         let span = sampler.span(batch..batch + 1);
-        let scale = 1.0 / (sampler.rows_before(batch + 1) - sampler.rows_before(batch)) as f32;
+        let rows = match self.setup.pace {
+            // At a high learning rate, a last batch of a few rows must not count as a full one.
+            Some(_) => sampler.rows_before(1),
+            None => sampler.rows_before(batch + 1) - sampler.rows_before(batch),
+        };
+        let is_plain = self.state.model.averages_batches();
+        let epoch_weight =
+            if is_plain { sampler.batches() } else { sampler.rows_before(usize::MAX) };
         let mut loss = Loss::default();
         if span.is_empty() {
             self.gradient.fill(0.0);
@@ -182,10 +330,11 @@ impl<'a> Run<'a> {
             if adds {
                 self.heed(self.observer.poll().err().map(Stop::Interrupted))?;
             }
-            let rows = &self.order[start..span.end.min(start + Workspace::MAX_ROWS)];
-            let pass = Pass { gradient: &mut self.gradient[..count], scale, adds };
-            loss +=
-                self.state.model.accumulate(&self.setup.training, rows, &mut self.work, Some(pass));
+            let pass =
+                Pass { gradient: &mut self.gradient[..count], scale: 1.0 / rows as f32, adds };
+            let task = &self.fold.as_ref().unwrap_or(&self.setup.course).training;
+            let part = &self.order[start..span.end.min(start + Workspace::MAX_ROWS)];
+            loss += self.state.model.accumulate(task, part, &mut self.work, Some(pass));
         }
         let loss = self.meet(count, loss)?;
 
@@ -193,13 +342,9 @@ impl<'a> Run<'a> {
             // A batch that weighs nothing has nothing to teach, so momentum and decay wait too.
             self.state.optimizer.skip_step();
         } else {
-            let is_plain = self.state.model.averages_batches();
             let mut running = self.state.progress.running;
             running +=
                 if is_plain { Loss { sum: loss.sum / loss.weight, weight: 1.0 } } else { loss };
-            let sampler = &self.setup.sampler;
-            let epoch_weight =
-                if is_plain { sampler.batches() } else { sampler.rows_before(usize::MAX) };
             if !loss.sum.is_finite() || running.sum > self.setup.loss_limit * epoch_weight as f64 {
                 return Err(self
                     .diverged(format!("the loss is {:e}", (loss.sum / loss.weight) as f32))
@@ -207,43 +352,50 @@ impl<'a> Run<'a> {
             }
             // The weights have just given a sound loss, so now is the time to keep them.
             if self.folder.as_ref().is_some_and(Folder::is_due) {
-                self.save()?;
+                self.keep()?;
             }
-            match self
-                .state
-                .optimizer
-                .step_slices(&mut [self.state.model.weights_mut()], &[&self.gradient[..count]])
-            {
-                Err(Error::NotFinite(_)) => {
-                    return Err(self.diverged("the gradient is not finite".into()).into());
-                }
-                other => other?,
+            let (optimizer, weights) = (&mut self.state.optimizer, self.state.model.weights_mut());
+            let gradient = &mut self.gradient[..count];
+            let stepped = match &mut self.setup.pace {
+                Some(pace) => pace.step(optimizer, weights, gradient),
+                None => optimizer.step_slices(&mut [weights], &[gradient]).map(drop),
             };
+            if let Err(Error::NotFinite(_)) = stepped {
+                return Err(self.diverged("the gradient is not finite".into()).into());
+            }
+            stepped?;
             self.state.progress.running = running;
         }
         self.state.progress.batch += 1;
         Ok(())
     }
 
-    fn validate(&mut self) -> Flow<Option<f64>> {
-        let Some(rows) = self.setup.validation.as_ref().map(|task| task.set.len()) else {
-            return Ok(None);
-        };
-        let mut loss = Loss::default();
+    /// The mean loss on the task's rows, which the peers share out.
+    fn measure(&mut self, task: &Task) -> Flow<f64> {
+        let (rank, world_size) =
+            if self.request.is_sharded { (0, 1) } else { self.request.place() };
+        let (mut loss, rows) =
+            (Loss::default(), task.set.len().saturating_sub(rank).div_ceil(world_size));
         for start in (0..rows).step_by(Workspace::MAX_ROWS) {
             self.heed(self.observer.poll().err().map(Stop::Interrupted))?;
-            let block: [usize; Workspace::MAX_ROWS] = std::array::from_fn(|at| start + at);
-            let (task, block) = (
-                self.setup.validation.as_ref().expect("checked above"),
-                &block[..block.len().min(rows - start)],
-            );
+            let block: [usize; Workspace::MAX_ROWS] =
+                std::array::from_fn(|at| rank + (start + at) * world_size);
+            let block = &block[..block.len().min(rows - start)];
             loss += self.state.model.accumulate(task, block, &mut self.work, None);
         }
         let Loss { sum, weight } = self.meet(0, loss)?;
         if !sum.is_finite() {
             return Err(self.diverged("the validation loss is not finite".into()).into());
         }
-        Ok(Some(sum / weight))
+        Ok(if weight > 0.0 { sum / weight } else { 0.0 })
+    }
+
+    /// Saves during the run. If that fails, the peers hear why at their next meeting.
+    fn keep(&mut self) -> Flow {
+        match self.save() {
+            Err(error) if self.request.peers.is_some() => self.heed(Some(Stop::Interrupted(error))),
+            saved => Ok(saved?),
+        }
     }
 
     /// Stops now if alone. Peers must all stop at the same step, so they wait for their next meeting.
@@ -275,20 +427,26 @@ impl<'a> Run<'a> {
         if stopping == 0.0 {
             return Ok(Loss { sum: sum.into(), weight: weight.into() });
         }
-        Err(match self.pending.take() {
-            Some(Stop::Interrupted(error)) => Stop::Interrupted(error),
-            _ if satisfied == stopping => Stop::Satisfied,
-            _ => Stop::Interrupted(Error::Caller("another rank was interrupted".into())),
-        })
+        if satisfied == stopping {
+            self.pending = None;
+            return Err(Stop::Satisfied);
+        }
+        let ours = match self.pending.take() {
+            Some(Stop::Interrupted(error)) => Some(error),
+            _ => None,
+        };
+        let cause = peers::complaint(Some(peers), ours.as_ref().map(ToString::to_string))?;
+        let theirs = || format!("another rank was interrupted ({})", cause.unwrap_or_default());
+        Err(Stop::Interrupted(ours.unwrap_or_else(|| Error::Caller(theirs().into()))))
     }
 
     fn steps_done(&self) -> u64 {
-        (self.state.progress.epochs() * self.setup.sampler.batches() + self.state.progress.batch)
+        (self.state.progress.epochs() * self.course().sampler.batches() + self.state.progress.batch)
             as u64
     }
 
     fn diverged(&self, cause: String) -> Error {
-        let is_within_epoch = self.state.progress.batch < self.setup.sampler.batches();
+        let is_within_epoch = self.state.progress.batch < self.course().sampler.batches();
         let (step, epoch) =
             (self.steps_done() + u64::from(is_within_epoch), self.state.progress.epochs() + 1);
         Error::NotFinite(format!(

@@ -1,0 +1,59 @@
+//! Where a set's features lie, and how far they spread.
+
+use crate::data::{ExampleSet, VectorField};
+use crate::runtime::simd;
+use crate::train::peers::{self, Shards};
+use crate::{Poll, Result};
+
+pub(super) struct Moments {
+    pub mean: Vec<f32>,
+    /// The root of a row's mean squared distance from the mean, or 0 if the rows are all alike.
+    pub spread: f64,
+}
+
+impl Moments {
+    /// Of the rows of all shards, each counting as much as `weight(row)`.
+    pub fn of(
+        set: &ExampleSet,
+        (field, width): (VectorField, usize),
+        weight: impl Fn(usize) -> f64 + Sync,
+        shards: Shards,
+        poll: Poll,
+    ) -> Result<Self> {
+        // The sums of the values, then those of their squares, then that of the weights.
+        let mut totals = vec![0.0; 2 * width + 1];
+        let add_up = |rows: std::ops::Range<usize>| {
+            let mut part = vec![0.0; 2 * width + 1];
+            let (sums, rest) = part.split_at_mut(width);
+            for row in rows {
+                let (values, weight) = (set.vector(field, row), weight(row));
+                rest[width] += weight;
+                simd::dispatch(
+                    #[inline(always)]
+                    || {
+                        for ((sum, square), &value) in sums.iter_mut().zip(&mut *rest).zip(values) {
+                            *sum += weight * f64::from(value);
+                            *square += weight * f64::from(value) * f64::from(value);
+                        }
+                    },
+                );
+            }
+            part
+        };
+        let scanned = set.scan(poll, add_up, |part| {
+            totals.iter_mut().zip(part).for_each(|(total, sum)| *total += sum);
+            Ok(())
+        });
+        let totals = peers::total(shards, scanned.map(|()| totals))?;
+        let means: Vec<_> = totals.iter().map(|total| total / totals[2 * width]).collect();
+        let (mean, squares) = (&means[..width], &means[width..2 * width]);
+        let variance =
+            mean.iter().zip(squares).map(|(mean, square)| square - mean * mean).sum::<f64>();
+        // Anything smaller is rounding.
+        let varies = variance > (1e-13 * squares.iter().sum::<f64>()).max(1e-60);
+        Ok(Self {
+            mean: mean.iter().map(|&mean| mean as f32).collect(),
+            spread: if varies { variance.sqrt() } else { 0.0 },
+        })
+    }
+}
