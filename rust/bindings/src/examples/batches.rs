@@ -145,6 +145,10 @@ impl Batch {
         self.others.get_or_init(py, || PyDict::new(py).unbind()).bind(py)
     }
 
+    fn gathered(&self) -> Option<&data::Batch> {
+        if let Source::Gathered(batch, _) = &self.source { Some(batch) } else { None }
+    }
+
     fn rows(&self) -> &[usize] {
         match &self.source {
             Source::Gathered(batch, _) => batch.rows(),
@@ -159,7 +163,7 @@ impl Batch {
         values: fn(&data::Batch) -> &[T],
     ) -> &Py<PyAny> {
         let cell = &self.columns[number];
-        if let (None, Source::Gathered(batch, _)) = (cell.get(py), &self.source) {
+        if let (None, Some(batch)) = (cell.get(py), self.gathered()) {
             let _ = cell.set(py, PyArray1::from_slice(py, values(batch)).into_any().unbind());
         }
         cell.get(py).expect("set above, or on restoring")
@@ -302,7 +306,7 @@ impl Batch {
             Some(Ok(field)) => {
                 examples.lists_of(py, field, batch.rows().iter().copied())?.into_any()
             }
-            _ => examples.extra_of(py, examples.named(name)?, batch.rows())?,
+            _ => examples.extra_of(py, examples.named(name)?, batch.rows(), batch.gathered())?,
         };
         batch.others(py).set_item(name, &column).map(|()| column)
     }

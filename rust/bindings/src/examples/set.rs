@@ -79,19 +79,23 @@ impl Examples {
         })
     }
 
-    /// The rows' values of an extra: a new array, or for text a list.
+    /// The rows' values of an extra: a new array, or for text a list. `batch` is of these rows.
     pub fn extra_of<'py>(
         &self,
         py: Python<'py>,
         extra: &Extra,
         rows: &[usize],
+        batch: Option<&data::Batch>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Some((descr, shape)) = layout(py, extra, rows.len())? else {
             let text = |&row: &usize| self.set.extra_bytes(extra, row).map(String::from_utf8_lossy);
             return PyList::new(py, rows.iter().map(text)).map(Bound::into_any);
         };
         arrays::filled(descr, &shape, |out| {
-            detach_if(py, out.len() > 1 << 20, || self.set.gather_extra(extra, rows, out));
+            detach_if(py, out.len() > 1 << 20, || match batch {
+                Some(batch) => batch.copy_extra(&self.set, extra, out),
+                None => self.set.gather_extra(extra, rows, out),
+            });
         })
     }
 
@@ -270,7 +274,7 @@ impl Examples {
                     false,
                 )
             },
-            None => examples.extra_of(py, extra, &Vec::from_iter(0..rows)),
+            None => examples.extra_of(py, extra, &Vec::from_iter(0..rows), None),
         }
     }
 

@@ -8,7 +8,6 @@ use ferrostep_core::runtime::openmp::OpenMp;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
-use smallvec::SmallVec;
 
 use super::batches::Batcher;
 use super::dlpack::Maker;
@@ -49,10 +48,6 @@ impl Entry {
     }
 }
 
-/// The values of a small tensor, in one allocation with its description for a usual batch. They are
-/// a copy, so that keeping them does not keep the far larger embeddings alive.
-type Small = SmallVec<[u128; 16]>;
-
 struct Recipe {
     examples: Py<Examples>,
     entries: Vec<(Py<PyString>, Entry)>,
@@ -63,6 +58,7 @@ struct Recipe {
 }
 
 impl Recipe {
+    /// A tensor with memory of its own, so that keeping it does not keep the embeddings alive.
     fn filled<'py>(
         &self,
         py: Python<'py>,
@@ -72,7 +68,7 @@ impl Recipe {
         fill: impl FnOnce(&mut [u8]),
     ) -> PyResult<Bound<'py, PyAny>> {
         let len = shape.iter().product::<usize>() * rows * number.bytes;
-        let mut values = Small::from_elem(0, len.div_ceil(size_of::<u128>()));
+        let mut values = vec![0_u128; len.div_ceil(size_of::<u128>())];
         fill(&mut bytemuck::cast_slice_mut(&mut values)[..len]);
         self.maker.tensor(py, values, |it| bytemuck::cast_slice_mut(it), number, rows, shape)
     }
@@ -125,10 +121,10 @@ impl Recipe {
                 Entry::Extra(at) => match &set.extras()[at] {
                     extra @ data::Extra { kind: Kind::Numbers(number, shape), .. } => {
                         self.filled(py, *number, count, shape, |out| {
-                            set.gather_extra(extra, rows, out)
+                            batch.copy_extra(set, extra, out)
                         })?
                     }
-                    text => examples.extra_of(py, text, rows)?,
+                    text => examples.extra_of(py, text, rows, None)?,
                 },
             };
             dict.set_item(key, value)?;

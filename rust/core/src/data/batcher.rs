@@ -170,7 +170,7 @@ impl Batcher {
         if slabs.len() > 2 {
             slabs.remove(0);
         }
-        Slab::new(rows, self.set.width()).map(Arc::new)
+        Slab::new(&self.set, rows).map(Arc::new)
     }
 
     fn gather(&self, rows: &[usize]) -> Result<Arc<Slab>> {

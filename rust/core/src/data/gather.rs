@@ -46,19 +46,30 @@ impl ExampleSet {
         let size = out.len() / rows.len().max(1);
         let task = (EXTRA_TASK_BYTES / (size + memory::CACHE_LINE)).max(1);
         parallel::for_each_chunk(out, task * size, |index, out| {
-            let rows = &rows[index * task..];
-            // With a size known here, a copy is one move, and many loads are in flight at once.
-            match size {
-                1 => self.copy_extra(extra, rows, 1, out),
-                4 => self.copy_extra(extra, rows, 4, out),
-                8 => self.copy_extra(extra, rows, 8, out),
-                _ => self.copy_extra(extra, rows, size, out),
-            }
+            self.copy_extra(extra, &rows[index * task..], size, out);
         });
     }
 
+    pub(super) fn prefetch_extra(&self, extra: &Extra, rows: &[usize]) {
+        if let Some((bytes, _, stride)) = extra.values.matrix(0..extra.values.rows()) {
+            let start = |row| bytes.as_ptr().wrapping_add(self.stored(row) * stride);
+            rows.iter().for_each(|&row| memory::prefetch(start(row)));
+        }
+    }
+
+    /// Copies `size` bytes a row until `out` is full.
+    pub(super) fn copy_extra(&self, extra: &Extra, rows: &[usize], size: usize, out: &mut [u8]) {
+        // With a size known here, a copy is one move, and many loads are in flight at once.
+        match size {
+            1 => self.copy_sized(extra, rows, 1, out),
+            4 => self.copy_sized(extra, rows, 4, out),
+            8 => self.copy_sized(extra, rows, 8, out),
+            _ => self.copy_sized(extra, rows, size, out),
+        }
+    }
+
     #[inline(always)]
-    fn copy_extra(&self, extra: &Extra, rows: &[usize], size: usize, out: &mut [u8]) {
+    fn copy_sized(&self, extra: &Extra, rows: &[usize], size: usize, out: &mut [u8]) {
         let pairs = rows.iter().zip(out.chunks_exact_mut(size));
         match extra.values.matrix(0..extra.values.rows()) {
             Some((bytes, _, stride)) => pairs.for_each(|(&row, out)| {

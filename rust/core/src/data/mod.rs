@@ -32,7 +32,7 @@ pub use columns::{Annotations, ListField, NO_ROUTE, Scalars, VectorField};
 pub use export::{FlatLabels, Lengths, Ragged};
 pub use extras::{Extra, Kind, Shape};
 pub use intake::{Intake, OnError, Skipped};
-pub use json::{JsonLayout, read_json, write_json};
+pub use json::{JsonLayout, floats_to_json, read_json, write_json};
 pub use labels::Names;
 pub use number::{Family, Number};
 pub use sampler::{Batching, Sampler, Sampling, Share};

@@ -3,11 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::gather::STREAMS;
-use super::{ExampleSet, VectorField};
+use super::{ExampleSet, Extra, VectorField};
 use crate::Result;
 use crate::runtime::memory::{self, Aligned};
 use crate::runtime::parallel::{self, Disjoint};
+
+/// An extra of up to this size a row, such as a label or an id, is gathered with the embeddings,
+/// where its cache misses cost least. A larger one waits until it is asked for.
+const SMALL_EXTRA_BYTES: usize = 16;
 
 pub(super) struct Slab {
     embedding: Aligned<f32>,
@@ -17,6 +23,8 @@ pub(super) struct Slab {
     scalars: Aligned<f32>,
     index: Vec<i64>,
     width: usize,
+    /// For each extra, its size a row and its bytes. Both are 0 unless it is small.
+    extras: Vec<(usize, Vec<u8>)>,
 }
 
 // SAFETY: `start` points into the slab's own memory, and each batch touches only its own rows of it.
@@ -25,13 +33,18 @@ unsafe impl Send for Slab {}
 unsafe impl Sync for Slab {}
 
 impl Slab {
-    pub fn new(rows: usize, width: usize) -> Result<Self> {
+    pub fn new(set: &ExampleSet, rows: usize) -> Result<Self> {
+        let (width, sizes) = (set.width(), set.extras().iter().map(|extra| extra.kind.row_bytes()));
+        let sizes = sizes.map(|size| size.filter(|&size| size <= SMALL_EXTRA_BYTES).unwrap_or(0));
         Ok(Self {
             embedding: Aligned::zeroed(rows.saturating_mul(width))?,
             start: std::ptr::dangling_mut(),
             scalars: Aligned::zeroed(3 * rows)?,
             index: memory::zeroed(rows)?,
             width,
+            extras: sizes
+                .map(|size| Ok((size, memory::zeroed(rows * size)?)))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -46,6 +59,9 @@ impl Slab {
             Disjoint::new(&mut self.scalars),
             Disjoint::new(&mut self.index),
         );
+        let small = set.extras().iter().zip(&mut self.extras).filter(|(_, (size, _))| *size > 0);
+        let small: SmallVec<[_; 4]> =
+            small.map(|(extra, (size, bytes))| (extra, *size, Disjoint::new(bytes))).collect();
         let task = ExampleSet::rows_per_task(width);
         let task = if width < 64 { task / 2 } else { (task * 2).next_multiple_of(STREAMS) };
         parallel::for_each(rows.len().div_ceil(task), |number| {
@@ -57,7 +73,14 @@ impl Slab {
                 (embedding.slice(start * width, len * width), columns, index.slice(start, len))
             };
             rows[..len].iter().for_each(|&row| memory::prefetch(set.scalars(row)));
+            small.iter().for_each(|(extra, ..)| set.prefetch_extra(extra, &rows[..len]));
             set.copy_rows(VectorField::Embedding, rows, 0, width, embedding);
+            for (extra, size, bytes) in &small {
+                // SAFETY: as above.
+                set.copy_extra(extra, rows, *size, unsafe {
+                    bytes.slice(start * size, len * size)
+                });
+            }
             for (at, &row) in rows[..len].iter().enumerate() {
                 let scalars = set.scalars(row);
                 (quality[at], reward[at], index[at]) =
@@ -93,7 +116,7 @@ impl Batch {
 
     /// These rows, which must exist, as one batch.
     pub fn of(set: &ExampleSet, rows: Vec<usize>) -> Result<Self> {
-        let mut slab = Slab::new(rows.len(), set.width())?;
+        let mut slab = Slab::new(set, rows.len())?;
         slab.fill(set, &rows, true);
         Ok(Self { span: 0..rows.len(), order: Arc::new(rows), slab: Arc::new(slab), first: 0 })
     }
@@ -138,6 +161,15 @@ impl Batch {
     /// Each row's weight, or 1 if the sampling has applied the weights.
     pub fn weight(&self) -> &[f32] {
         self.scalars(2)
+    }
+
+    /// Fills `out` with the rows' values of one of the extras of `set`, the batch's own.
+    pub fn copy_extra(&self, set: &ExampleSet, extra: &Extra, out: &mut [u8]) {
+        let at = set.extras().iter().position(|each| std::ptr::eq(each, extra));
+        match &self.slab.extras[at.expect("one of the set's extras")] {
+            (0, _) => set.gather_extra(extra, self.rows(), out),
+            (size, bytes) => out.copy_from_slice(&bytes[self.first * size..][..out.len()]),
+        }
     }
 
     /// [`rows`](Self::rows), as a host's integers.

@@ -132,6 +132,14 @@ impl Formatter for &mut FloatArrays {
     }
 }
 
+/// Finite values as one JSON array, each in the shortest form that reads back as the same f32.
+pub fn floats_to_json(values: &[f32]) -> String {
+    let (mut json, mut floats) = (Vec::new(), FloatArrays::default());
+    let mut writer = serde_json::Serializer::with_formatter(&mut json, &mut floats);
+    serde::Serialize::serialize(values, &mut writer).expect("plain data serializes");
+    String::from_utf8(json).expect("numbers are ASCII")
+}
+
 #[cfg(test)]
 mod tests {
     fn check(bits: impl Iterator<Item = u32>) {

@@ -8,6 +8,7 @@ mod read;
 mod split;
 mod write;
 
+pub use floats::floats_to_json;
 pub use read::read_json;
 pub use write::write_json;
 
