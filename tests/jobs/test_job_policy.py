@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from job_support import archived, channel
 
-from ferrostep.jobs import RequestError, list_local, run_local
-from ferrostep.jobs.image import uses_trainer
+from ferrostep.jobs import RequestError, build_request, list_local, run_local
+from ferrostep.jobs.image import trainer_faults, uses_trainer
 from ferrostep.jobs.local import policy
 from ferrostep.jobs.local.processes import isolation_fault
 
@@ -131,3 +131,15 @@ def test_isolation_is_refused_where_it_is_unavailable(script_job, monkeypatch, t
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(RequestError, match="needs Linux and the unshare program"):
         run_local(script_job(enable_network_isolation=True))
+
+
+def test_a_model_channel_stands_in_for_embed_dim_and_cannot_be_sharded():
+    places = {"train": "s3://b/t", "output": "s3://b/o"}
+    with pytest.raises(RequestError, match="needs embed_dim"):
+        build_request("a", "tokenizer", **places)
+    request = build_request("a", "tokenizer", start_from="s3://b/m", **places).to_boto3()
+    assert request["InputDataConfig"][1] == channel("model", "s3://b/m")
+    assert list(trainer_faults(request)) == []
+    request["InputDataConfig"][1] = channel("model", "s3://b/m", distribution="ShardedByS3Key")
+    (fault,) = trainer_faults(request)
+    assert "every host needs the whole model" in fault

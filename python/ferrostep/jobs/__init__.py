@@ -4,7 +4,6 @@ Needs the ``aws`` extra, which is loaded on first use.
 """
 
 from . import _pickles  # noqa: F401
-from .aws import sagemaker  # noqa: F401
 from .aws.sagemaker import JobNotCompletedError, describe, list_jobs, logs, stop, submit, wait
 from .builder import build_request
 from .hyperparameters import recipe_from_hyperparameters

@@ -56,7 +56,8 @@ def build_request(
     """
     settings = {"model": model, **(config.to_dict() if config else {}), **options}
     hyperparameters = to_hyperparameters(settings)
-    recipe_from_hyperparameters(hyperparameters)  # Fail here, not on a rented machine.
+    # Fail here, not on a rented machine.
+    recipe_from_hyperparameters(hyperparameters, has_model=start_from is not None)
     channels = [_channel("train", train, sharded=sharded)]
     if validation is not None:
         channels.append(_channel("validation", validation, sharded=False))

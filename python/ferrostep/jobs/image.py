@@ -27,13 +27,13 @@ def trainer_faults(request: Members) -> Iterator[str]:
             " name a framework's image"
         )
         return
+    sharded = {item["ChannelName"]: is_sharded(item) for _, item in channels_of(request)}
     try:
-        recipe_from_hyperparameters(request.get("HyperParameters", {}))
+        recipe_from_hyperparameters(request.get("HyperParameters", {}), "model" in sharded)
     except RequestError as error:
         yield from error.faults
     if request["AlgorithmSpecification"].get("ContainerArguments", ["train"]) != ["train"]:
         yield "AlgorithmSpecification.ContainerArguments: the trainer takes only HyperParameters"
-    sharded = {item["ChannelName"]: is_sharded(item) for _, item in channels_of(request)}
     if "train" not in sharded:
         yield "InputDataConfig: the trainer needs a channel named train"
     elif sharded.get("validation") and not sharded["train"]:
@@ -42,6 +42,6 @@ def trainer_faults(request: Members) -> Iterator[str]:
         yield "InputDataConfig: every host needs the whole model, so it cannot be ShardedByS3Key"
     for path, channel in channels_of(request):
         if channel["ChannelName"] not in ("train", "validation", "model"):
-            yield f"{path}.ChannelName: the trainer reads only train and validation, and model"
+            yield f"{path}.ChannelName: the trainer reads only train and validation, and a model"
         if input_mode(request, channel) == "Pipe":
             yield f"{path}: the trainer reads files; use File or FastFile input mode, not Pipe"
