@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import orjson
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import ferrostep as fs
+from ferrostep.examples.write_tables import parquet_options
 
 from .harness import Bench, Cases, synced
 from .inputs import make_examples
@@ -24,6 +26,9 @@ def _records() -> Cases:
     text, fields, vector = example.to_json(), json.loads(example.to_json()), example.embedding
     plain = dataclasses.make_dataclass("Example", list(fields))
     config_text, settings, array = config.to_json(), config.to_dict(), np.float32(vector)
+    plain_config = dataclasses.make_dataclass("Config", list(settings))
+    # As float32, so that orjson spells the same short numbers.
+    arrayed = {**fields, "embedding": array}
     return {
         "example from a list": (
             lambda: fs.TrainingExample(vector, 0.5),
@@ -35,17 +40,21 @@ def _records() -> Cases:
             "checked copy",
             lambda: np.isfinite(array.copy()).all(),
         ),
-        "example to_json": (example.to_json, "json", lambda: json.dumps(fields)),
+        "example to_json": (
+            example.to_json,
+            "orjson",
+            lambda: orjson.dumps(arrayed, option=orjson.OPT_SERIALIZE_NUMPY).decode(),
+        ),
         "example from_json": (
             lambda: fs.TrainingExample.from_json(text),
             "orjson",
             lambda: plain(**orjson.loads(text)),
         ),
-        "config to_json": (config.to_json, "json", lambda: json.dumps(settings)),
+        "config to_json": (config.to_json, "orjson", lambda: orjson.dumps(settings).decode()),
         "config from_json": (
             lambda: fs.TrainingConfig.from_json(config_text),
-            "json",
-            lambda: json.loads(config_text),
+            "orjson",
+            lambda: plain_config(**orjson.loads(config_text)),
         ),
     }
 
@@ -67,16 +76,24 @@ def _sets(rows: int, folder: Path) -> Cases:
     random, table, batches = np.random.default_rng(0), data.to_arrow(), data.batches(batch_size=64)
     data.write(folder / "ours.parquet")
 
+    group_rows = pq.read_metadata(folder / "ours.parquet").row_group(0).num_rows
+
     def select(rows: Any) -> Any:
         return {name: column[rows] for name, column in columns.items()}
 
+    def built(*sets: fs.ExampleSet) -> Any:
+        """A view copies nothing until it is used, so its columns are asked for."""
+        return [each[name] for each in sets for name in columns]
+
     def to_arrays(table: Any) -> Any:
-        matrix = table["embedding"].combine_chunks().flatten().to_numpy().reshape(rows, -1)
+        """Checked arrays of the caller's own."""
+        parts = [chunk.flatten().to_numpy() for chunk in table["embedding"].chunks]
+        matrix = np.concatenate(parts).reshape(rows, -1)
         return (
             matrix,
             np.isfinite(matrix).all(),
             *(table[name].to_numpy() for name in ("quality", "reward", "weight")),
-            table["route"].to_pylist(),
+            table["route"].dictionary_encode(),
         )
 
     def to_table() -> Any:
@@ -85,6 +102,10 @@ def _sets(rows: int, folder: Path) -> Cases:
         empty = pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), pa.array([], pa.string()))
         rest = {"activations": absent, "attention": absent, "context": empty, "tags": empty}
         return pa.table({**columns, "embedding": vectors, **rest})
+
+    def write_parquet(path: Path) -> None:
+        table = to_table()
+        pq.write_table(table, path, group_rows, **parquet_options(table.schema))
 
     def routes_by_batch() -> Any:
         return [
@@ -100,12 +121,21 @@ def _sets(rows: int, folder: Path) -> Cases:
         ),
         "from_arrays": (
             lambda: fs.ExampleSet.from_arrays(x, quality, routes),
-            "isfinite + np.unique",
-            lambda: (np.isfinite(x).all(), np.unique(routes, return_inverse=True)),
+            "checked copy + factorize",
+            lambda: (np.isfinite(x.copy()).all(), pd.factorize(routes)),
         ),
-        "filter": (lambda: data.filter(min_quality=0.5), "mask", lambda: select(quality >= 0.5)),
-        "split": (
-            lambda: data.split(0.2),
+        "from_arrays, shared": (
+            lambda: fs.ExampleSet.from_arrays(x, quality, routes, storage="shared"),
+            "isfinite + factorize",
+            lambda: (np.isfinite(x).all(), pd.factorize(routes)),
+        ),
+        "filter, to arrays": (
+            lambda: built(data.filter(min_quality=0.5)),
+            "mask",
+            lambda: select(quality >= 0.5),
+        ),
+        "split, to arrays": (
+            lambda: built(*data.split(0.2)),
             "permutation",
             lambda: list(map(select, np.split(random.permutation(rows), [rows // 5]))),
         ),
@@ -128,13 +158,15 @@ def _sets(rows: int, folder: Path) -> Cases:
         ),
         "write Parquet": (
             lambda: data.write(folder / "a.parquet"),
-            "pyarrow",
-            synced(folder / "b.parquet", lambda path: pq.write_table(to_table(), path)),
+            "pyarrow, same settings",
+            synced(folder / "b.parquet", write_parquet),
         ),
         "read Parquet": (
             lambda: fs.ExampleSet.read(folder / "ours.parquet"),
             "pyarrow",
-            lambda: to_arrays(pq.read_table(folder / "ours.parquet")),
+            lambda: to_arrays(
+                pq.read_table(folder / "ours.parquet", page_checksum_verification=True)
+            ),
         ),
     }
     frame, half = table.select(list(columns)).to_pandas(), data[: rows // 2]
@@ -163,8 +195,8 @@ def _sets(rows: int, folder: Path) -> Cases:
             "np.stack",
             lambda: (np.isfinite(np.stack(frame["embedding"])).all(), frame["route"].factorize()),
         ),
-        "concat": (
-            lambda: fs.ExampleSet.concat([half, half]),
+        "concat, to arrays": (
+            lambda: built(fs.ExampleSet.concat([half, half])),
             "np.concatenate",
             lambda: [np.concatenate([c[: rows // 2]] * 2) for c in columns.values()],
         ),

@@ -77,6 +77,20 @@ def _batching(bench: Bench, data: fs.ExampleSet, size: int, sampling: str) -> No
     )
 
 
+def _with_extras(
+    bench: Bench, data: fs.ExampleSet, path: Path, schema: dict[str, Any], case: str
+) -> None:
+    rows = np.arange(len(data))
+    extras = {"id": 2**60 + rows, "text": [f"the text of row {row}" for row in rows]}
+    fs.ExampleSet.from_arrays(data.embedding, data.quality, data.route, extras=extras).write(path)
+    schema = {**schema, "id": pl.Int64, "text": pl.String}
+    peers = {
+        "polars": lambda: pl.read_ndjson(path, schema=schema),
+        "pyarrow": lambda: pyarrow.json.read_json(path),
+    }
+    bench.compare(case, lambda: fs.ExampleSet.read(path, extras=list(extras)), peers, rounds=3)
+
+
 def _files(bench: Bench, data: fs.ExampleSet, folder: Path) -> None:
     path, copy = folder / "examples.jsonl", folder / "copy.jsonl"
     data.write(path)
@@ -96,6 +110,8 @@ def _files(bench: Bench, data: fs.ExampleSet, folder: Path) -> None:
     }
     bench.compare(f"read, {size}", lambda: fs.ExampleSet.read(path), peers, rounds=3)
 
+    if bench.wants(f"read with extras, {size}"):
+        _with_extras(bench, data, copy, schema, f"read with extras, {size}")
     if not bench.wants(f"write, {size}"):
         return
     records = [
