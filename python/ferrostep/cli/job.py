@@ -4,7 +4,9 @@ Each command imports `ferrostep.jobs` itself, so that other commands do not pay 
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import signal
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(name: str, command: Callable[[argparse.Namespace], int | None]) -> Any:
         def run(args: argparse.Namespace) -> int | None:
             _show_progress(not getattr(args, "quiet", False))
+            atexit.register(gc.freeze)  # Collecting botocore's model at exit only takes time.
             return command(args)
 
         child = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
