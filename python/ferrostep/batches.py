@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
@@ -41,9 +41,6 @@ class _Data(Protocol):
 
 class Epochs(Generic[T]):
     """What `Batches` and `ferrostep.torch.Loader` share: each `for` is the next epoch."""
-
-    #: There is none. Lightning looks for it wherever there is a `sampler`.
-    batch_sampler = None
 
     _batcher: _core.Batcher
     # Whether a loaded position is waiting for its first batch.
@@ -95,6 +92,11 @@ class Epochs(Generic[T]):
     def sampler(self) -> SimpleNamespace:
         """Where frameworks, and loops written for a `DataLoader`, look for `set_epoch`."""
         return SimpleNamespace(set_epoch=self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> Iterable[list[int]] | None:
+        """There is none. Lightning looks for it wherever there is a `sampler`."""
+        return None
 
     def state_dict(self) -> Position:
         """The position after the last batch handed out, as a small dict that JSON can hold."""

@@ -78,6 +78,15 @@ def test_partitioned_json_as_spark_writes_it(tmp_path):
     assert data.route == ["3", None] and data["day"] == ["x", "x"]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_partition_that_resembles_a_field(name, tmp_path):
+    (tmp_path / "Route=a").mkdir()
+    fs.ExampleSet.from_arrays([[1]]).write(tmp_path / "Route=a" / name)
+    with pytest.raises(ValueError, match=r"Route.*did you mean"):
+        fs.ExampleSet.read(tmp_path)
+    assert fs.ExampleSet.read(tmp_path, columns={"route": "Route"}).route == ["a"]
+
+
 def test_unfinished_work_is_passed_over(tmp_path):
     for name in "part-0.parquet", "_temporary/0/part-0.parquet", "_old.parquet", ".a/b.parquet":
         save(tmp_path / name)

@@ -162,3 +162,24 @@ def test_outcomes_give_one_example_for_each_route_tried():
     data = fs.ExampleSet.from_outcomes(x, {"weak": [0, np.nan, 1], "strong": [1, 0.5, np.nan]})
     assert data.route == ["weak", "strong", "strong", "weak"]
     assert data.reward.tolist() == [0, 1, 0.5, 1] and (data.embedding == x[[0, 0, 1, 2]]).all()
+
+
+def test_outcomes_store_the_inputs_once():
+    x = normal(2, 4)
+    data = fs.ExampleSet.from_outcomes(x, {1: [0, None], 2: [1, 1]}, storage="shared")
+    x[:] = 7
+    assert data.route == ["1", "2", "2"] and (data.embedding == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "message"),
+    [
+        ({"a": [1]}, r"outcomes\['a'\] has 1 rows"),
+        ({"a": [1, np.inf]}, '"a", row 1: reward'),
+        ({"a": [np.nan] * 2}, "no route has an outcome"),
+        ({1: [1, 1], "1": [1, 1]}, 'two of the outcomes are for the route "1"'),
+    ],
+)
+def test_bad_outcomes(outcomes, message):
+    with pytest.raises(ValueError, match=message):
+        fs.ExampleSet.from_outcomes([[0], [1]], outcomes)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 import ferrostep as fs
@@ -198,6 +199,35 @@ data = fs.ExampleSet.read(sys.argv[1], storage="disk")
 print(used("VmHWM") - before)
 """
     assert int(python(MEASURING + code, large / name)) < 110 << 20
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    """461 MB of arrays, as other tools save them."""
+    folder = tmp_path_factory.mktemp("tables")
+    x = np.tile(normal(3000, 384), (100, 1))
+    table = fs.ExampleSet.from_arrays(x, storage="shared").to_arrow()
+    (folder / "shards").mkdir()
+    pyarrow.parquet.write_table(table[:1500], folder / "shards/0.parquet")
+    for number in range(1, 200):
+        os.link(folder / "shards/0.parquet", folder / f"shards/{number}.parquet")
+    pyarrow.feather.write_feather(table, folder / "zstd.arrow", "zstd", 1)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@linux
+@pytest.mark.parametrize(("source", "out"), [("shards", "a.arrow"), ("zstd.arrow", "a.parquet")])
+def test_converting_peaks_near_the_arrays_size(source, out, tables):
+    code = """
+import pyarrow.compute, pyarrow.parquet
+from ferrostep.cli import main
+before = used("VmHWM")
+main(["convert", *sys.argv[1:]])
+print(used("VmHWM") - before)
+"""
+    peak = int(python(MEASURING + code, tables / source, tables / out).split()[-1])
+    assert peak < 1.3 * 300_000 * 384 * 4
 
 
 @linux

@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 
+import accelerate
 import lightning
 import numpy as np
 import pytest
@@ -111,6 +112,15 @@ def test_shortened_epochs_resume_from_their_middle(tmp_path):
         assert (step, seen) == (step, unbroken[step:])
 
 
+@pytest.mark.parametrize("sampling", ["uniform", "weighted"])
+def test_accelerates_skip_first_batches(sampling):
+    data = fs.ExampleSet.from_arrays(normal(30, 3), weight=range(30))
+    whole, resumed = (Loader(data, batch_size=4, sampling=sampling) for _ in range(2))
+    rest = accelerate.skip_first_batches(resumed, 3)
+    assert len(rest) == 5
+    torch.testing.assert_close([*rest, *resumed], [*whole, *whole][3:])
+
+
 def under_lightning(folder):
     checkpoints = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
     options = {"strategy": "ddp", "devices": 2, "max_epochs": 2}
@@ -127,8 +137,6 @@ def under_lightning(folder):
 
 
 def under_accelerate(folder):
-    import accelerate
-
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
     model = torch.nn.Linear(3, 1)
     model, optimizer, batches = accelerator.prepare(

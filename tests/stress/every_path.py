@@ -28,6 +28,18 @@ with tempfile.TemporaryDirectory() as folder:
     assert fs.ExampleSet.read(folder) == data
     for model in (fs.ContinuousTokenizer(207, 9), fs.Router(), fs.Scorer()):
         model.train(data, fs.TrainingConfig(num_epochs=1, batch_size=300), validation=data)
+ids = np.arange(700)
+extras = {"id": ids, "box": np.int16(ids[:, None] + [0] * 11), "text": [None, "é"] * 350}
+parts = [
+    fs.ExampleSet.from_arrays(data.embedding, tags=[["a"], []] * 350, extras=extras, storage=kind)
+    for kind in ("memory", "disk", "shared")
+]
+joined = fs.ExampleSet.concat([parts[0][::-7], parts[1], parts[2][5:9]])
+del parts
+with tempfile.TemporaryDirectory() as folder:
+    joined.write(f"{folder}/data.jsonl")
+    assert fs.ExampleSet.read(folder, extras=list(extras), storage="disk") == joined
+assert all((batch["box"][:, 3] == batch["id"]).all() for batch in joined.batches())
 wide = fs.ExampleSet.from_arrays(random.random((11, 1541), np.float32))
 assert all((batch.embedding == wide.embedding[batch.index]).all() for batch in wide.batches())
 tokenizer = fs.ContinuousTokenizer(1541, 64)

@@ -63,3 +63,19 @@ def test_50_kills_while_writing_examples(name, tmp_path):
     for _ in range(50):
         kill_soon(for_ever, delays.uniform(0.005, 0.15))
         assert fs.ExampleSet.read(tmp_path / name) in versions
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+def test_50_kills_while_reading_to_disk(name, tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("FERROSTEP_TMPDIR", str(tmp_path / "scratch"))
+    delays = random.Random(0)
+
+    def for_ever():
+        while True:
+            assert fs.ExampleSet.read(tmp_path / name, storage="disk") == DATA
+
+    DATA.write(tmp_path / name)
+    for _ in range(50):
+        kill_soon(for_ever, delays.uniform(0.005, 0.05))
+        assert not any((tmp_path / "scratch").iterdir())

@@ -21,15 +21,15 @@ class Row(Mapping[str, Any]):
     A `collate_fn` of your own can read a batch's keys from it, or an example's attributes.
     """
 
-    __slots__ = ("_examples", "_index", "_tensors", "_values")
+    __slots__ = ("_examples", "_tensors", "_values", "index")
 
     def __init__(self, examples: _core.Examples, tensors: _core.Tensors, index: int) -> None:
-        self._examples, self._tensors, self._index = examples, tensors, index
+        self._examples, self._tensors, self.index = examples, tensors, index
         self._values: dict[str, Any] | None = None
 
     def _loaded(self) -> dict[str, Any]:
         if self._values is None:
-            self._values = {key: it[0] for key, it in self._tensors.of([self._index]).items()}
+            self._values = {key: it[0] for key, it in self._tensors.of([self.index]).items()}
         return self._values
 
     def __getitem__(self, key: str) -> Any:
@@ -42,14 +42,14 @@ class Row(Mapping[str, Any]):
         return len(self._loaded())
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._examples.get(self._index), name)
+        return getattr(self._examples.get(self.index), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self._loaded(),)
 
 
 def _collate(rows: Sequence[Row], *, collate_fn_map: Any = None) -> dict[str, Any]:
-    return rows[0]._tensors.of([row._index for row in rows])
+    return rows[0]._tensors.of([row.index for row in rows])
 
 
 def rows_of(examples: _core.Examples, indices: Sequence[int]) -> list[Row]:

@@ -1,8 +1,8 @@
 """Batches of an `ExampleSet` as dicts of tensors, in place of a `DataLoader`."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar, Unpack
 
 import torch
 import torch.distributed
@@ -13,12 +13,27 @@ from .._core import BatchConfig
 from ..batches import BatchOptions, Epochs, Position, Sampling
 from ..examples import ExampleSet
 from ..examples.selection import FIELDS
-from ..examples.tensors import default_keys
+from ..examples.tensors import Row, default_keys
 from .optimizer import _openmp_entry_points
+
+T = TypeVar("T")
 
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class _RowNumbers:
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        loader = self._loader
+        batches, loader._is_restored = loader._current().next_epoch(), False
+        return (batch.index.tolist() for batch in loader._reported(batches))
 
 
 class Loader(Epochs[dict[str, Any]]):
@@ -109,13 +124,27 @@ class Loader(Epochs[dict[str, Any]]):
         return self._batcher
 
     def _epoch(self) -> Iterator[dict[str, Any]]:
-        batches = self._tensors.next_epoch(self._current())
+        return self._reported(self._tensors.next_epoch(self._current()))
+
+    @property
+    def batch_sampler(self) -> Iterable[list[int]]:
+        """Each batch's rows, from which accelerate's `skip_first_batches` makes a `DataLoader`."""
+        return _RowNumbers(self)
+
+    def collate_fn(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """The batch of these rows, for such a `DataLoader`."""
+        batch = self._tensors.of([row.index for row in rows])
+        if self._sampling != "uniform" and "weight" in batch:
+            batch["weight"].fill_(1)
+        return batch
+
+    def _reported(self, batches: Iterator[T]) -> Iterator[T]:
         accelerate = sys.modules.get("accelerate.state")
         if accelerate is None or not accelerate.is_initialized():
             return batches
         return self._reporting(batches, accelerate.GradientState())
 
-    def _reporting(self, batches: Iterator[dict[str, Any]], state: Any) -> Iterator[dict[str, Any]]:
+    def _reporting(self, batches: Iterator[T], state: Any) -> Iterator[T]:
         """Tells accelerate of the last batch, as its own loaders do.
 
         `accumulate` then steps there, and `gather_for_metrics` drops the repeated rows.

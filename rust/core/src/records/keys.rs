@@ -65,8 +65,9 @@ impl Keys {
 
     /// Gives examples that lack `key` the value that `json` spells, as a partition's folder does.
     pub fn fall_back(&mut self, key: &str, json: String) -> Result<()> {
+        let Some(at) = self.find(key.as_bytes(), 0) else { return self.check_unknown(key) };
         let value = RawValue::from_string(json).map_err(|error| invalid!("{key}: {error}"))?;
-        self.entry(key).fallback = Some(value);
+        self.all[at].fallback = Some(value);
         Ok(())
     }
 
