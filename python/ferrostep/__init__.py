@@ -28,7 +28,7 @@ from .models import (
     ScorerMetrics,
     load,
 )
-from .optimizer import AdamW, Schedule
+from .optimizer import AdamW, Rows, Schedule
 
 __all__ = [
     "AdamW",
@@ -42,6 +42,7 @@ __all__ = [
     "ReconstructionMetrics",
     "Router",
     "RouterMetrics",
+    "Rows",
     "Schedule",
     "Scorer",
     "ScorerMetrics",

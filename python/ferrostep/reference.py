@@ -1,12 +1,13 @@
 """AdamW in plain float64 NumPy: the specification, and a check for any other implementation.
 
-`step` is the rule. `check` runs your AdamW beside it, and `compare` judges a run you already have.
+`step` is the rule; `adam_step`, `sparse_adam_step` and `lazy_step` are its relatives. `check` runs
+your optimizer beside a rule, and `compare` judges a run that you already have.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -17,11 +18,14 @@ from ._core import TrainingConfig
 __all__ = [
     "Comparison",
     "Mismatch",
+    "adam_step",
     "check",
     "compare",
     "default_tolerance",
     "errors",
+    "lazy_step",
     "probe",
+    "sparse_adam_step",
     "step",
     "trajectory",
 ]
@@ -29,11 +33,14 @@ __all__ = [
 Array: TypeAlias = NDArray[Any]
 State: TypeAlias = tuple[Array, Array, Array]
 Rule: TypeAlias = Callable[[State, Array, float, TrainingConfig], State]
+RuleName: TypeAlias = Literal["adamw", "adam", "sparse_adam"]
 Implementation: TypeAlias = Callable[[Array, Array, TrainingConfig], Iterable[ArrayLike]]
 
 _PROBE_STEPS = 200
 # With TrainingConfig's defaults, the decay of one step would be lost in float32's rounding.
 _REVEALING = TrainingConfig(learning_rate=0.01, weight_decay=0.1)
+# Each differs from the value above, and from every library's default.
+_UNUSUAL = {"learning_rate": 0.004, "weight_decay": 0.3, "beta1": 0.75, "beta2": 0.98, "eps": 1e-4}
 
 
 def step(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
@@ -47,6 +54,45 @@ def step(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
     return param - config.learning_rate * m_hat / (np.sqrt(v_hat) + config.eps), m, v
 
 
+def adam_step(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
+    """Adam with L2 decay, as in `torch.optim.Adam`: the decay is added to the gradient."""
+    return step(state, grad + config.weight_decay * state[0], t, config.replace(weight_decay=0))
+
+
+def sparse_adam_step(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
+    """`torch.optim.SparseAdam` on a named row: no decay, and eps before the bias correction."""
+    return _eps_before_correction(state, grad, t, config.replace(weight_decay=0))
+
+
+def lazy_step(
+    state: State,
+    index: ArrayLike,
+    values: ArrayLike,
+    t: float,
+    config: TrainingConfig,
+    rule: Rule = step,
+) -> State:
+    """`rule` on the rows that `index` names, with their `values` added up. Other rows stay."""
+    grad, rows = np.zeros_like(state[0]), np.unique(np.asarray(index, np.int64))
+    np.add.at(grad, np.asarray(index, np.int64), values)
+    param, m, v = (part.copy() for part in state)
+    param[rows], m[rows], v[rows] = rule((param[rows], m[rows], v[rows]), grad[rows], t, config)
+    return param, m, v
+
+
+_RULES: dict[str, tuple[str, Rule]] = {
+    "adamw": ("AdamW", step),
+    "adam": ("Adam", adam_step),
+    "sparse_adam": ("SparseAdam", sparse_adam_step),
+}
+
+
+def _named(rule: RuleName) -> tuple[str, Rule]:
+    if rule not in _RULES:
+        raise ValueError(f"rule must be one of {list(_RULES)}, got {rule!r}")
+    return _RULES[rule]
+
+
 def _follow(rule: Rule, start: ArrayLike, grads: Array, config: TrainingConfig) -> Iterator[Array]:
     param = np.asarray(start, np.float64)
     state = (param, np.zeros_like(param), np.zeros_like(param))
@@ -55,7 +101,13 @@ def _follow(rule: Rule, start: ArrayLike, grads: Array, config: TrainingConfig) 
         yield state[0]
 
 
-def trajectory(start: ArrayLike, grads: ArrayLike, config: TrainingConfig | None = None) -> Array:
+def trajectory(
+    start: ArrayLike,
+    grads: ArrayLike,
+    config: TrainingConfig | None = None,
+    *,
+    rule: RuleName = "adamw",
+) -> Array:
     """The parameter after each step, in float64. `grads[i]` is the gradient of step i + 1."""
     grads = np.asarray(grads, np.float64)
     if grads.ndim == 0 or grads.shape[1:] != np.shape(start) or grads.size == 0:
@@ -63,11 +115,8 @@ def trajectory(start: ArrayLike, grads: ArrayLike, config: TrainingConfig | None
             f"grads must hold one or more gradients of start's shape, {np.shape(start)}, "
             f"and not be empty, but its shape is {grads.shape}"
         )
-    return np.array(list(_follow(step, start, grads, resolve(TrainingConfig, "config", config))))
-
-
-def _coupled_decay(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
-    return step(state, grad + config.weight_decay * state[0], t, config.replace(weight_decay=0))
+    config = resolve(TrainingConfig, "config", config)
+    return np.array(list(_follow(_named(rule)[1], start, grads, config)))
 
 
 def _eps_inside_root(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
@@ -92,7 +141,8 @@ def _counting(count: Callable[[float], float]) -> Rule:
 
 _USUAL_CAUSES: dict[str, Rule] = {
     "no weight decay": lambda s, g, t, config: step(s, g, t, config.replace(weight_decay=0)),
-    "coupled decay: it is added to the gradient, as in Adam with L2": _coupled_decay,
+    "coupled decay: it is added to the gradient, as in Adam with L2": adam_step,
+    "decoupled decay, as in AdamW": step,
     "decay that is not multiplied by the learning rate": _unscaled_decay,
     "eps inside the root": _eps_inside_root,
     "eps added before the second moment's bias correction": _eps_before_correction,
@@ -160,6 +210,7 @@ def compare(
     grads: ArrayLike,
     config: TrainingConfig | None = None,
     *,
+    rule: RuleName = "adamw",
     tolerance: float | None = None,
 ) -> Comparison:
     """Judge `found`, a parameter's values after each step, against `trajectory`.
@@ -167,7 +218,7 @@ def compare(
     The default tolerance follows `found`'s dtype and the number of steps.
     """
     config = resolve(TrainingConfig, "config", config)
-    path, expected = np.asarray(found), trajectory(start, grads, config)
+    path, expected = np.asarray(found), trajectory(start, grads, config, rule=rule)
     if path.shape != expected.shape:
         raise ValueError(
             f"expected the parameter after each step, shape {expected.shape}, not {path.shape}"
@@ -180,13 +231,13 @@ def compare(
     if error.max() <= limit:
         return Comparison(float(error.max()), limit, None)
 
-    def fits(rule: Rule) -> bool:
+    def fits(flaw: Rule) -> bool:
         with np.errstate(all="ignore"):
-            flawed = np.array(list(_follow(rule, start, np.asarray(grads, np.float64), config)))
+            flawed = np.array(list(_follow(flaw, start, np.asarray(grads, np.float64), config)))
         return bool(errors(path, flawed, steps, config.learning_rate).max() <= limit)
 
     first = tuple(map(int, np.unravel_index(np.argmax(error > limit), error.shape)))
-    cause = next((name for name, rule in _USUAL_CAUSES.items() if fits(rule)), None)
+    cause = next((name for name, flaw in _USUAL_CAUSES.items() if fits(flaw)), None)
     mismatch = Mismatch(first[0] + 1, first[1:], float(expected[first]), float(path[first]), cause)
     return Comparison(float(error.max()), limit, mismatch)
 
@@ -211,23 +262,58 @@ def check(
     implementation: Implementation,
     config: TrainingConfig | None = None,
     *,
+    rule: RuleName = "adamw",
     dtype: DTypeLike = np.float32,
     tolerance: float | None = None,
 ) -> Comparison:
-    """Run an AdamW on `probe(dtype)`, and raise `AssertionError` if it strays from `step`.
+    """Run an optimizer on `probe(dtype)`, and raise `AssertionError` if it strays from the rule.
+
+    The error names the first value that differs, a usual cause if one fits, and any setting that
+    the implementation ignores.
 
     Args:
         implementation: Called as `implementation(param, grads, config)`. It yields the parameter
             after each of `grads`, and may update `param` in place.
-        config: By default, a learning rate of 0.01 and a decay of 0.1, so that mistakes show.
+        config: The one choice of settings to try. By default there are two runs, which differ in
+            every setting.
+        rule: "adamw", "adam" for Adam with L2 decay, or "sparse_adam".
         dtype: The type of `param` and `grads`.
         tolerance: The largest allowed of `errors`; by default, `default_tolerance(dtype)`.
+
+    Example:
+        >>> import ferrostep as fs
+        >>> from ferrostep import reference
+        >>> def mine(param, grads, config):
+        ...     optimizer = fs.AdamW(param, config)
+        ...     for grad in grads:
+        ...         optimizer.step(grad)
+        ...         yield param
+        >>> reference.check(mine).mismatch is None
+        True
     """
-    config = _REVEALING if config is None else resolve(TrainingConfig, "config", config)
+    configs = [_REVEALING, _REVEALING.replace(**_UNUSUAL)]
+    configs = configs if config is None else [resolve(TrainingConfig, "config", config)]
     tolerance = default_tolerance(dtype) if tolerance is None else tolerance
     start, grads = probe(dtype)
-    found = [np.asarray(now).copy() for now in implementation(start.copy(), grads.copy(), config)]
-    comparison = compare(found, start, grads, config, tolerance=tolerance)
-    if comparison.mismatch:
-        raise AssertionError(f"this differs from AdamW at {comparison.mismatch}")
-    return comparison
+
+    def run(config: TrainingConfig) -> Array:
+        path = implementation(start.copy(), grads.copy(), config)
+        return np.array([np.asarray(now).copy() for now in path])
+
+    def is_ignored(name: str, config: TrainingConfig, found: Array) -> bool:
+        is_unusual = getattr(config, name) == _UNUSUAL[name]
+        other = config.replace(
+            **{name: getattr(_REVEALING, name) if is_unusual else _UNUSUAL[name]}
+        )
+        one, two = (trajectory(start, grads, each, rule=rule) for each in (config, other))
+        return not np.array_equal(one, two) and np.array_equal(run(other), found, equal_nan=True)
+
+    comparisons = []
+    for each in configs:
+        found = run(each)
+        comparisons.append(compare(found, start, grads, each, rule=rule, tolerance=tolerance))
+        if mismatch := comparisons[-1].mismatch:
+            ignored = [name for name in _UNUSUAL if is_ignored(name, each, found)]
+            hint = f" It ignores {' and '.join(ignored)}." if ignored else ""
+            raise AssertionError(f"this differs from {_named(rule)[0]} at {mismatch}{hint}")
+    return max(comparisons, key=lambda comparison: comparison.largest_error)

@@ -10,7 +10,19 @@ from ferrostep import reference
 
 LENGTHS = [*range(131), *(edge + step for edge in (256, 4096, 16384, 65536) for step in (-1, 0, 1))]
 TOLERANCES = {np.float32: 1e-6, np.float64: 1e-14, np.float16: 1e-3, ml_dtypes.bfloat16: 8e-3}
-OPTIONS = [{}, {"amsgrad": True, "max_grad_norm": 1.0}, {"moments": "8bit"}]
+OPTIONS = [{}, {"amsgrad": True, "max_grad_norm": 1.0}, {"moments": "8bit"}, {"moments": "bf16"}]
+
+
+def hostile_run(dtype, moments):
+    """Values of every size and sign, with infinities, and rows that are not whole vectors."""
+    mixed = np.arange(12 * 40 * 83, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    with np.errstate(all="ignore"):
+        values = np.nan_to_num(mixed.view(np.float32), nan=0).astype(dtype).reshape(12, 40, 83)
+    optimizer = fs.AdamW(values[0], moments=moments, lazy=True, check_finite=False)
+    for step, grad in enumerate(values[1:]):
+        optimizer.step(grad if step % 2 else fs.Rows(np.arange(40) * step % 37, grad))
+    # Which NaN comes out is not defined.
+    return np.nan_to_num(values[0].astype(np.float64), nan=0.5).tobytes()
 
 
 def digest():
@@ -32,6 +44,8 @@ def digest():
                     expected = reference.trajectory(start, grads, config)[-1]
                     assert abs(param.astype(float) - expected).max() < tolerance
                 hashed.update(param.tobytes())
+        for moments in (None, "bf16", "8bit"):
+            hashed.update(hostile_run(dtype, moments))
     return hashed.hexdigest()
 
 

@@ -1,5 +1,6 @@
 """Instruction sets, threads and processes."""
 
+import functools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +16,18 @@ from support import normal, python
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or /proc")
 
 
-def test_every_instruction_set_and_thread_count_gives_the_same_bits():
+@functools.cache
+def digest(level, threads):
     script = Path(__file__).with_name("kernel_digest.py").read_text()
-    lines = [
-        python(script, FERROSTEP_SIMD=level, FERROSTEP_NUM_THREADS=threads).split()
-        for level, threads in [("scalar", "1"), ("neon", "2"), ("avx2", "3"), ("avx512", "7")]
-    ]
-    levels, digests = zip(*lines, strict=True)
-    assert levels[0] == "scalar" and fs.simd_level() in levels
-    assert len(set(digests)) == 1
+    return python(script, FERROSTEP_SIMD=level, FERROSTEP_NUM_THREADS=threads).split()
+
+
+@pytest.mark.parametrize(("level", "threads"), [("neon", "2"), ("avx2", "3"), ("avx512", "7")])
+def test_every_instruction_set_and_thread_count_gives_the_scalar_bits(level, threads):
+    if python("import ferrostep as fs; print(fs.simd_level())", FERROSTEP_SIMD=level) != level:
+        pytest.skip(f"this CPU has no {level}")
+    assert digest("scalar", "1")[0] == "scalar"
+    assert digest(level, threads) == [level, digest("scalar", "1")[1]]
 
 
 @pytest.mark.parametrize("name", ["FERROSTEP_SIMD", "FERROSTEP_NUM_THREADS"])

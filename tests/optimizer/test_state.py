@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import ml_dtypes
@@ -15,6 +16,9 @@ KINDS = [
     (np.float64, {"amsgrad": True, "max_grad_norm": 1}),
     (ml_dtypes.bfloat16, {"schedule": fs.Schedule(3, "cosine", 9)}),
     (np.float32, {"moments": "8bit"}),
+    (np.float64, {"moments": "bf16"}),
+    (ml_dtypes.bfloat16, {"moments": "bf16", "amsgrad": True}),
+    (np.float16, {"moments": "8bit", "lazy": True}),
 ]
 
 
@@ -70,6 +74,44 @@ def test_half_parameters_have_f32_state_that_safetensors_opens(tmp_path):
     )
 
 
+FORMATS = [{}, {"moments": "bf16"}, {"moments": "8bit"}, {"moments": "8bit", "lazy": True}]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FORMATS, 2)))
+def test_loading_converts_the_moments(source, target, dtype):
+    def optimizer(options, loading=None):
+        made = fs.AdamW(np.zeros((9, 70), dtype), amsgrad=True, **options)
+        if loading:
+            made.load_state_dict(loading.state_dict())
+        return made
+
+    first = optimizer(source)
+    for grad in normal(20, 9, 70, dtype=dtype):
+        first.step(grad)
+    second = optimizer(target, first)
+    assert (second.state_bytes, second.steps) == (optimizer(target).state_bytes, 20)
+    before, after = (optimizer({}, each).state_dict()["arrays"] for each in (first, second))
+    assert (after["0.max_exp_avg_sq"] == before["0.max_exp_avg_sq"]).all()
+    for name in ("0.exp_avg", "0.exp_avg_sq"):
+        assert np.linalg.norm(after[name] - before[name]) < 0.03 * np.linalg.norm(before[name])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_master_value_survives_the_move_to_compact_moments(dtype):
+    param, ones = np.ones(3, dtype), np.ones(3, dtype)
+    full = fs.AdamW(param, learning_rate=1e-5, weight_decay=0)
+    for _ in range(20):
+        full.step(ones)
+    compact = fs.AdamW(param, moments="bf16")
+    compact.load_state_dict(full.state_dict())
+    master = full.state_dict()["arrays"]["0.master"]
+    residual = compact.state_dict()["arrays"]["0.master_residual"]
+    assert (param == 1).all() and (master < 1).all()
+    # Below 1, a step of float32 is 2**-24. float16's steps are counted from a little further out.
+    assert 1 - master == pytest.approx(-residual * 2.0**-24, rel=0.25 if dtype is np.float16 else 0)
+
+
 def test_named_state_follows_the_names():
     first = fs.AdamW({"a": normal(2), "b": normal(2)})
     first.step({"a": np.ones(2, np.float32), "b": None})
@@ -84,8 +126,8 @@ def test_named_state_follows_the_names():
         ([normal(3, 4), normal(2, 3)], {}, {}, r"\(3, 4\).*\(2, 3\)"),
         ([normal(2, 3)], {}, {}, "2 parameters"),
         ([normal(2, 3), normal(3, 4, dtype=float)], {}, {}, "float64"),
-        ([normal(2, 3), normal(3, 4)], {"moments": "8bit"}, {}, "8bit"),
-        ([normal(2, 3), normal(3, 4)], {}, {"version": 2}, "newer"),
+        ([normal(2, 3), normal(3, 4)], {"amsgrad": True}, {}, "amsgrad"),
+        ([normal(2, 3), normal(3, 4)], {}, {"version": 3}, "newer"),
         ([normal(2, 3), normal(3, 4)], {}, {"arrays": {}}, "missing"),
         ([normal(2, 3), normal(3, 4)], {}, {"counts": [1]}, "counters"),
     ],

@@ -89,14 +89,35 @@ def test_the_norm_is_right_at_any_scale(scale):
     assert norm == pytest.approx(np.linalg.norm(grad.astype(np.float64)), rel=1e-6, abs=0)
 
 
+@pytest.mark.parametrize("moments", [None, "bf16", "8bit"])
 @pytest.mark.parametrize("dtype", DTYPES[2:])
-def test_small_updates_of_half_parameters_add_up(dtype):
+def test_small_updates_of_half_parameters_add_up(dtype, moments):
     param = np.ones(3, dtype)
-    optimizer = run(param, [np.ones(3, dtype)] * 1000, learning_rate=1e-4)
+    optimizer = run(param, [np.ones(3, dtype)] * 1000, learning_rate=1e-4, moments=moments)
     assert param.astype(float) == pytest.approx(0.9, abs=0.004)
     param[0] = 5
     optimizer.step(np.ones(3, np.float32))
     assert param.astype(float) == pytest.approx([5, 0.9, 0.9], abs=0.004)
+
+
+@pytest.mark.parametrize("moments", [None, "bf16"])
+def test_updates_below_float16s_smallest_step_add_up(moments):
+    param = np.zeros(20, np.float16)
+    run(param, [np.ones(20, np.float16)] * 1000, learning_rate=1e-9, moments=moments)
+    assert param.astype(float) == pytest.approx(-1e-6, rel=0.05)
+
+
+@pytest.mark.parametrize("moments", [None, "bf16"])
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_any_value_that_the_user_writes_wins(dtype, moments):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    every = np.tile(every[~np.isnan(every.astype(np.float32))], 4)
+    param = normal(len(every), dtype=dtype)
+    optimizer = run(param, normal(3, len(every), seed=1, dtype=dtype), moments=moments)
+    param[:] = every
+    optimizer.learning_rate = 0
+    optimizer.step(np.ones_like(param))
+    assert (param == every).all()
 
 
 def unaligned(array):
@@ -117,7 +138,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "options", [{}, {"max_grad_norm": 1, "amsgrad": True}, {"moments": "8bit"}]
+    "options", [{}, {"max_grad_norm": 1, "amsgrad": True}, {"moments": "8bit"}, {"moments": "bf16"}]
 )
 def test_layout_does_not_change_the_bits(dtype, options):
     start, grads = normal(7, 61, 53, dtype=dtype), normal(2, 7, 61, 53, seed=1, dtype=dtype)

@@ -9,38 +9,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch_support import network, same_as_torch, train, with_grad
 
 from ferrostep.torch import AdamW
-
-
-def network(dtype=torch.float32):
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(6, 50), torch.nn.Tanh(), torch.nn.Linear(50, 2)).to(
-        dtype
-    )
-
-
-def train(model, optimizer, steps=range(10), after_backward=None, after_step=None):
-    for step in steps:
-        x = torch.randn(8, 6, generator=torch.Generator().manual_seed(step))
-        optimizer.zero_grad()
-        model(x.to(model[0].weight.dtype)).square().mean().backward()
-        if after_backward:
-            after_backward()
-        optimizer.step()
-        if after_step:
-            after_step()
-    return [param.detach().clone() for param in model.parameters()]
-
-
-def with_grad(param, grad):
-    param = torch.nn.Parameter(param)
-    param.grad = grad
-    return param
-
-
-def same_as_torch(scenario):
-    torch.testing.assert_close(scenario(AdamW), scenario(torch.optim.AdamW), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +138,14 @@ def test_state_dicts_go_both_ways(kinds):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "moments"), [(torch.bfloat16, None), (torch.float16, None), (torch.float32, "8bit")]
+    ("dtype", "moments"),
+    [
+        (torch.bfloat16, None),
+        (torch.float16, None),
+        (torch.float32, "8bit"),
+        (torch.bfloat16, "bf16"),
+        (torch.float64, "bf16"),
+    ],
 )
 @pytest.mark.parametrize("route", ["torch.save", "pickle", "deepcopy"])
 def test_a_copy_continues_bit_for_bit(dtype, moments, route):
@@ -183,7 +161,7 @@ def test_a_copy_continues_bit_for_bit(dtype, moments, route):
         file, other = io.BytesIO(), AdamW(other_model.parameters(), moments=moments)
         torch.save(optimizer.state_dict(), file)
         other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert not any(
+    assert moments or not any(
         value.dtype.itemsize == 2 for state in other.state.values() for value in state.values()
     )
     torch.testing.assert_close(
@@ -194,9 +172,12 @@ def test_a_copy_continues_bit_for_bit(dtype, moments, route):
     )
 
 
-def test_state_converts_between_full_and_8bit():
+@pytest.mark.parametrize("moments", ["bf16", "8bit"])
+def test_state_converts_between_full_and_compact(moments):
     model = network()
-    full, compact, back = (AdamW(model.parameters(), moments=kind) for kind in (None, "8bit", None))
+    full, compact, back = (
+        AdamW(model.parameters(), moments=kind) for kind in (None, moments, None)
+    )
     train(model, full)
     compact.load_state_dict(full.state_dict())
     back.load_state_dict(compact.state_dict())
@@ -236,7 +217,7 @@ def test_nan_goes_through():
     assert param.isnan().tolist() == [True, False]
 
 
-@pytest.mark.parametrize("fault", ["sparse", "overlap", "own gradient", "lr"])
+@pytest.mark.parametrize("fault", ["row", "overlap", "own gradient", "moments"])
 def test_a_step_that_raises_changes_nothing(fault):
     buffer = torch.ones(10)
     params = [
@@ -244,62 +225,25 @@ def test_a_step_that_raises_changes_nothing(fault):
         with_grad(buffer[4:9] if fault == "overlap" else buffer[5:], torch.ones(5)),
     ]
     optimizer = AdamW(params)
-    params[1].grad = {"sparse": torch.ones(5).to_sparse(), "own gradient": params[1].data}.get(
-        fault, torch.ones(5)
-    )
-    optimizer.param_groups[0]["lr"] = -1 if fault == "lr" else 1
-    with pytest.raises((ValueError, RuntimeError), match=r"sparse|overlap|learning_rate"):
+    stray = torch.sparse_coo_tensor([[5]], [1.0], [5], check_invariants=False)
+    params[1].grad = {"row": stray, "own gradient": params[1].data}.get(fault, torch.ones(5))
+    optimizer.param_groups[0]["moments"] = "4bit" if fault == "moments" else None
+    with pytest.raises(ValueError, match=r"5 rows|overlap|4bit"):
         optimizer.step()
     assert (buffer == 1).all() and not optimizer.state
 
 
 @pytest.mark.parametrize(
-    ("device", "options", "message"),
+    ("options", "message"),
     [
-        ("meta", {}, "CPU"),
-        ("cpu", {"capturable": True}, "capturable"),
-        ("cpu", {"differentiable": True}, "differentiable"),
-        ("cpu", {"moments": "4bit"}, "8bit"),
-        ("cpu", {"max_grad_norm": -1}, "max_grad_norm"),
+        ({"capturable": True}, "capturable"),
+        ({"moments": "4bit"}, "8bit"),
+        ({"max_grad_norm": -1}, "max_grad_norm"),
     ],
 )
-def test_what_it_cannot_honour_is_refused(device, options, message):
+def test_what_it_cannot_honour_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        AdamW([torch.ones(1, device=device)], **options)
-
-
-def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
-    import transformers
-
-    rows = [{"input_ids": [row % 9, 3, row % 5], "labels": row % 2} for row in range(32)]
-
-    def scenario(kind, resume=None):
-        transformers.set_seed(0)
-        config = transformers.BertConfig(
-            vocab_size=9,
-            hidden_size=8,
-            num_hidden_layers=1,
-            num_attention_heads=1,
-            intermediate_size=8,
-        )
-        model = transformers.BertForSequenceClassification(config)
-        arguments = transformers.TrainingArguments(
-            tmp_path / kind.__module__,
-            max_steps=8,
-            save_steps=4,
-            use_cpu=True,
-            report_to=[],
-            disable_tqdm=True,
-        )
-        optimizers = (kind(model.parameters(), eps=1e-5), None)
-        transformers.Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train(
-            resume
-        )
-        return model.state_dict()
-
-    same_as_torch(scenario)
-    halfway = str(tmp_path / AdamW.__module__ / "checkpoint-4")
-    torch.testing.assert_close(scenario(AdamW, halfway), scenario(AdamW), rtol=0, atol=0)
+        AdamW([torch.ones(1)], **options)
 
 
 def test_each_kind_of_hook_and_the_profiler_see_the_step():

@@ -50,8 +50,8 @@ def test_a_wrong_kernel_fails_every_optimizer_check(monkeypatch, capsys):
 
     monkeypatch.setattr(adamw, "AdamW", without_decay)
     failed, complaints = failed_checks(capsys)
-    assert len(failed) == 10
-    assert all(name.startswith("AdamW") for name in failed)
+    checks = [f"{result.subject} against {result.against}" for result in fs.parity.run()]
+    assert failed == [name for name in checks if name.startswith("Adam")] and len(failed) == 15
     assert "no weight decay" in complaints
 
 

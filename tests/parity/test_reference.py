@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import ferrostep as fs
+import ferrostep.torch
 from ferrostep import reference
 from ferrostep.parity.adamw import path
 
@@ -96,6 +98,7 @@ def test_a_scalar_parameter_with_no_learning_rate():
         (lambda: reference.check(lambda param, *_: [param]), ValueError, "after each step"),
         (lambda: reference.check(path, dtype="float16"), TypeError, "give `tolerance`"),
         (lambda: reference.check(path, tolerance=np.nan), ValueError, "tolerance"),
+        (lambda: reference.check(path, rule="sgd"), ValueError, "rule"),
         (lambda: reference.check(path, {"lr": 1}), TypeError, "TrainingConfig"),
         (lambda: reference.trajectory([1.0, 2.0], [1.0, 2.0]), ValueError, "shape"),
         (lambda: reference.trajectory([1.0], np.empty((0, 1))), ValueError, "one or more"),
@@ -104,3 +107,46 @@ def test_a_scalar_parameter_with_no_learning_rate():
 def test_misuse_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("setting", ["learning_rate", "weight_decay", "beta1", "beta2", "eps"])
+def test_a_setting_that_is_ignored_is_named(setting):
+    def deaf(param, grads, config):
+        return path(
+            param, grads, config.replace(**{setting: getattr(fs.TrainingConfig(), setting)})
+        )
+
+    with pytest.raises(AssertionError, match=rf"It ignores {setting}\.$"):
+        reference.check(deaf)
+
+
+def torchs(kind, sparse=False):
+    def run(start, grads, config):
+        param = torch.tensor(start)
+        decay = {} if sparse else {"weight_decay": config.weight_decay}
+        betas = (config.beta1, config.beta2)
+        optimizer = kind([param], config.learning_rate, betas, config.eps, **decay)
+        for grad in map(torch.tensor, grads):
+            every = torch.arange(len(grad))[None]
+            param.grad = (
+                torch.sparse_coo_tensor(every, grad, check_invariants=True) if sparse else grad
+            )
+            optimizer.step()
+            yield param.numpy()
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("library", [torch.optim, ferrostep.torch], ids=["torch", "ours"])
+@pytest.mark.parametrize(
+    ("kind", "rule"), [("AdamW", "adamw"), ("Adam", "adam"), ("SparseAdam", "sparse_adam")]
+)
+def test_each_rule_is_that_of_its_torch_class(kind, rule, library, dtype):
+    implementation = torchs(getattr(library, kind), rule == "sparse_adam")
+    assert reference.check(implementation, rule=rule, dtype=dtype).largest_error > 0
+
+
+def test_adamw_is_told_from_adam():
+    with pytest.raises(AssertionError, match=r"differs from Adam at.*decoupled decay"):
+        reference.check(path, rule="adam")

@@ -1,4 +1,4 @@
-"""The AdamW entries of PyTorch's own optimizer test table, run against our class."""
+"""The Adam and AdamW entries of PyTorch's own optimizer test table, run against our classes."""
 
 import copy
 import functools
@@ -14,6 +14,7 @@ with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_optimizers
 
 (INFO,) = (info for info in common_optimizers.optim_db if info.optim_cls is torch.optim.AdamW)
+(ADAM,) = (info for info in common_optimizers.optim_db if info.optim_cls is torch.optim.Adam)
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 SHAPES = [(), (1,), (10, 5), (2, 3, 4), (0, 3)]
 
@@ -66,6 +67,7 @@ def assert_alike(ours, theirs):
     torch.testing.assert_close(parameters(ours), parameters(theirs))
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
     for our_group, their_group in zip(ours.param_groups, theirs.param_groups, strict=True):
+        assert our_group.keys() == their_group.keys()
         for key in their_group.keys() - {"params"}:
             assert our_group[key] == their_group[key], key
 
@@ -154,9 +156,15 @@ def test_schedulers_drive_it_as_they_drive_torch(kwargs, schedulers):
 
 
 @pytest.mark.parametrize("kwargs", DIFFERENTIABLE)
-def test_differentiable_is_refused(kwargs):
-    with pytest.raises(ValueError, match="differentiable=True"):
-        make(ferrostep.torch.AdamW, kwargs)
+def test_differentiable_follows_torch(kwargs):
+    assert_runs_alike(kwargs, torch.float64)
+
+
+@pytest.mark.parametrize("entry", ADAM.optim_inputs_func("cpu"), ids=lambda entry: entry.desc)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_adam_follows_torch(entry, dtype):
+    kinds = (ferrostep.torch.Adam, torch.optim.Adam)
+    assert_alike(*(run(make(kind, entry.kwargs, dtype), range(10)) for kind in kinds))
 
 
 def test_a_parameter_listed_twice_is_refused_at_the_step():

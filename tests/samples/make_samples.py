@@ -31,6 +31,7 @@ OPTIMIZERS = {
         ml_dtypes.bfloat16,
         {"moments": "8bit", "amsgrad": True, "schedule": fs.Schedule(2)},
     ),
+    "bf16": (np.float16, {"moments": "bf16", "lazy": True}),
 }
 GRADIENT = np.float32([1, -2, 0, 0.5, 64])
 
@@ -44,21 +45,27 @@ def new_models():
     }
 
 
-def stepped_optimizer(kind, steps):
+def stepped_optimizer(kind, steps, **changes):
     dtype, options = OPTIMIZERS[kind]
-    optimizer = fs.AdamW(np.ones(5, dtype), **options)
+    optimizer = fs.AdamW(np.ones(5, dtype), **options | changes)
     for _ in range(steps):
         optimizer.step(GRADIENT)
     return optimizer
 
 
-def stepped_torch_optimizer(steps):
+def stepped_torch_optimizer(steps, moments="8bit"):
     param = torch.ones(5, dtype=torch.bfloat16)
     param.grad = torch.tensor(GRADIENT).bfloat16()
-    optimizer = ferrostep.torch.AdamW([param], moments="8bit")
+    optimizer = ferrostep.torch.AdamW([param], moments=moments)
     for _ in range(steps):
         optimizer.step()
     return optimizer
+
+
+def plain_values():
+    model, epochs = new_models()["tokenizer"], []
+    history = model.train(DATA, callback=epochs.append, **RUN)
+    return fs.Schedule(2, "cosine", 9), history, epochs[0], model.evaluate(DATA)
 
 
 def orders():
@@ -87,6 +94,8 @@ if __name__ == "__main__":
     for name in OPTIMIZERS:
         stepped_optimizer(name, 3).save(folder / f"{name}-optimizer.safetensors")
     torch.save(stepped_torch_optimizer(3).state_dict(), folder / "torch-optimizer.pt")
+    (folder / "torch-optimizer.pickle").write_bytes(pickle.dumps(stepped_torch_optimizer(3)))
+    (folder / "values.pickle").write_bytes(pickle.dumps(plain_values()))
     new_models()["tokenizer"].export_kizzasi(folder / "tokenizer.kizzasi")
     DATA.write(folder / "examples.jsonl")
     batches = DATA.batches(seed=7, batch_size=8)

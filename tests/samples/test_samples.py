@@ -38,19 +38,55 @@ def test_models_open_and_checkpoints_resume(name, folder, expected, tmp_path):
     assert [epoch.epoch for epoch in seen] == [3, 4]
 
 
+def assert_moments_alike(found, expected):
+    """8-bit moments are coded anew when a later version loads them."""
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert found(name).tolist() == pytest.approx(expected(name).tolist(), rel=0.1)
+
+
 @pytest.mark.parametrize("kind", made.OPTIMIZERS)
 def test_optimizer_state(kind, folder):
-    optimizer = made.stepped_optimizer(kind, 0)
-    optimizer.load(folder / f"{kind}-optimizer.safetensors")
-    assert repr(optimizer.state_dict()) == repr(made.stepped_optimizer(kind, 3).state_dict())
+    path = folder / f"{kind}-optimizer.safetensors"
+    if (kind, folder.name) == ("bf16", "v1"):
+        pytest.skip("version 1 had no such moments")
+    loaded, full = made.stepped_optimizer(kind, 0), made.stepped_optimizer(kind, 0, moments=None)
+    loaded.load(path)
+    found, expected = loaded.state_dict(), made.stepped_optimizer(kind, 3).state_dict()
+    if (kind, folder.name) == ("compact", "v1"):
+        assert (found.pop("arrays")["0.master_residual"][[0, 1, 3, 4]] != 0).all()
+        del expected["arrays"]
+    assert repr(found) == repr(expected)
+
+    full.load_state_dict(loaded.state_dict())
+    arrays = [
+        o.state_dict()["arrays"] for o in (full, made.stepped_optimizer(kind, 3, moments=None))
+    ]
+    assert_moments_alike(*(lambda name, each=each: each[f"0.{name}"] for each in arrays))
 
 
-def test_torch_optimizer_state(folder):
-    optimizer = made.stepped_torch_optimizer(0)
-    optimizer.load_state_dict(torch.load(folder / "torch-optimizer.pt"))
-    torch.testing.assert_close(
-        optimizer.state_dict()["state"], made.stepped_torch_optimizer(3).state_dict()["state"]
+@pytest.mark.parametrize("suffix", ["pt", "pickle"])
+def test_torch_optimizer_state(folder, suffix):
+    path, optimizer = folder / f"torch-optimizer.{suffix}", made.stepped_torch_optimizer(0)
+    if suffix == "pt":
+        optimizer.load_state_dict(torch.load(path))
+    else:
+        optimizer = pickle.loads(path.read_bytes())
+        optimizer.param_groups[0]["params"][0].grad = torch.tensor(made.GRADIENT).bfloat16()
+    optimizer.step()
+    full = made.stepped_torch_optimizer(0, moments=None)
+    full.load_state_dict(optimizer.state_dict())
+    found, expected = (
+        o.state_dict()["state"][0] for o in (full, made.stepped_torch_optimizer(4, None))
     )
+    assert found["step"] == 4 and "moments" not in full.param_groups[0]
+    assert_moments_alike(found.get, expected.get)
+
+
+def test_pickled_schedules_histories_and_metrics(folder):
+    found, expected = pickle.loads((folder / "values.pickle").read_bytes()), made.plain_values()
+    assert list(map(type, found)) == list(map(type, expected)) and found[0] == expected[0]
+    assert found[1].loss == pytest.approx(expected[1].loss, rel=1e-4) and repr(found)
+    assert (found[2].epoch, found[3].mse) == (1, pytest.approx(expected[3].mse, rel=1e-4))
 
 
 def test_orders_positions_and_pickles(folder, expected):

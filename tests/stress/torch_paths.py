@@ -7,7 +7,7 @@ import torch
 from ferrostep.torch import AdamW
 
 dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-for dtype, moments in itertools.product(dtypes, [None, "8bit"]):
+for dtype, moments in itertools.product(dtypes, [None, "bf16", "8bit"]):
     shapes = [(), (0, 3), (5, 7), (300, 130)]
     params = [torch.ones(shape, dtype=dtype) for shape in shapes]
     params.append(torch.ones(9, 8, dtype=dtype).T[::2])
@@ -17,3 +17,13 @@ for dtype, moments in itertools.product(dtypes, [None, "8bit"]):
             param.grad = torch.ones(param.shape, dtype=dtype)
         optimizer.step()
     assert optimizer.state[params[-1]]["step"] == 2
+
+    for is_lazy in (False, True):
+        table = torch.ones(300, 130, dtype=dtype)
+        other = AdamW([table], moments=moments, lazy=is_lazy, max_grad_norm=1.0)
+        index = [[299, 0, 7, 299] * 40]
+        values = torch.ones(160, 130, dtype=dtype)
+        table.grad = torch.sparse_coo_tensor(index, values, table.shape, check_invariants=True)
+        other.step()
+        for target in (None, "bf16", "8bit"):
+            AdamW([table], moments=target).load_state_dict(other.state_dict())

@@ -31,10 +31,10 @@ def _run(arguments: argparse.Namespace) -> int:
         show({**machine, "passed": not failures, "checks": checks}, as_json=True)
     else:
         print("ferrostep {version}, {simd}, threads: {threads}\n".format(**machine))
-        print(f"{'check':<22}{'against':<26}{'largest error':<15}tolerance")
+        print(f"{'check':<24}{'against':<26}{'largest error':<15}tolerance")
         for result in results:
             print(
-                f"{result.subject:<22}{result.against:<26}{result.largest_error:<15.1e}"
+                f"{result.subject:<24}{result.against:<26}{result.largest_error:<15.1e}"
                 f"{result.tolerance:<11.1e}{'ok' if result.passed else 'MISMATCH'}"
             )
     for result in failures:

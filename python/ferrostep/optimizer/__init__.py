@@ -1,6 +1,7 @@
-"""AdamW for NumPy arrays, and its schedules."""
+"""AdamW for NumPy arrays, its schedules and its sparse gradients."""
 
-from .adamw import AdamW
+from .adamw import AdamW, Moments, ParamGroup
+from .rows import Rows
 from .schedule import Schedule
 
-__all__ = ["AdamW", "Schedule"]
+__all__ = ["AdamW", "Moments", "ParamGroup", "Rows", "Schedule"]

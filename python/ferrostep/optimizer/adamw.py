@@ -1,22 +1,56 @@
 """AdamW for NumPy arrays."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _core
 from .._config import resolve
 from .._core import TrainingConfig
 from .._files import StrPath
+from .rows import Rows
 from .schedule import Schedule, schedule_fields
 from .tree import Forest, Tree
 
 _NUMBERS = ("learning_rate", "weight_decay", "beta1", "beta2", "eps")
 _OVERRIDES = (*_NUMBERS, "maximize")
-_STATE_TYPES = {"F32": "float32", "F64": "float64", "I8": "int8", "U8": "uint8"}
-_STATE_CODES = {name: code for code, name in _STATE_TYPES.items()}
+# NumPy has no bfloat16 of its own, so a state dict holds those bits as uint16.
+_STATE_TYPES = {
+    "F32": "float32",
+    "F64": "float64",
+    "BF16": "uint16",
+    "I16": "int16",
+    "I32": "int32",
+}
+_STATE_CODES = {name: code for code, name in _STATE_TYPES.items()} | {"int8": "I8", "uint8": "U8"}
+
+Moments: TypeAlias = Literal["full", "bf16", "8bit"]
+Params: TypeAlias = NDArray[Any] | Mapping[str, NDArray[Any]] | Iterable[NDArray[Any]]
+Gradient: TypeAlias = NDArray[Any] | np.floating[Any] | Rows | None
+Gradients: TypeAlias = Gradient | Mapping[str, Gradient] | Sequence["Gradients"]
+
+
+class Numbers(TypedDict, total=False):
+    """The hyperparameters, which are also fields of `TrainingConfig`."""
+
+    learning_rate: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+
+
+class ParamGroup(Numbers, total=False):
+    """Some parameters, and the arguments of `AdamW` in which they differ from the rest."""
+
+    params: Required[Params]
+    maximize: bool
+    amsgrad: bool
+    moments: Moments | None
+    lazy: bool
 
 
 def _check_keys(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
@@ -48,11 +82,21 @@ class AdamW:
         config: The settings, by default `TrainingConfig()`, whose weight decay is 1e-4.
         max_grad_norm: Scale all gradients so that their joint norm is at most this.
         check_finite: Raise `FloatingPointError` on a NaN or infinite gradient.
-        moments: "8bit" for a quarter of the state's memory.
+        moments: "bf16" for half of the state's memory, or "8bit" for a quarter.
+        lazy: A `Rows` gradient changes only the rows that it names, decay included. Without
+            this, it stands for the dense gradient that is zero in the other rows.
         amsgrad: Divide by the largest v so far.
         maximize: Climb instead of descending.
         schedule: A factor on the learning rate, by number of steps taken.
         **config_fields: Fields of `TrainingConfig` to change, such as `learning_rate`.
+
+    Example:
+        >>> import numpy as np, ferrostep as fs
+        >>> weights = np.ones(2, np.float32)
+        >>> optimizer = fs.AdamW(weights, learning_rate=0.25, weight_decay=0)
+        >>> optimizer.step(np.float32([3, -3]))
+        >>> weights.tolist()
+        [0.75, 1.25]
     """
 
     # Without a dict, `opt.lr = ...` is an error and not a setting that is silently ignored.
@@ -60,26 +104,27 @@ class AdamW:
 
     def __init__(
         self,
-        params: Any,
+        params: Params | Sequence[ParamGroup],
         config: TrainingConfig | None = None,
         *,
         max_grad_norm: float | None = None,
         check_finite: bool = True,
-        moments: str | None = None,
+        moments: Moments | None = None,
+        lazy: bool = False,
         amsgrad: bool = False,
         maximize: bool = False,
         schedule: Schedule | None = None,
-        **config_fields: Any,
+        **config_fields: Unpack[Numbers],
     ) -> None:
         self._config = resolve(TrainingConfig, "config", config, **config_fields)
         self._is_grouped = isinstance(params, list | tuple) and any(
             isinstance(item, Mapping) for item in params
         )
-        groups = params if self._is_grouped else [{"params": params}]
+        groups: Any = params if self._is_grouped else [{"params": params}]
         for group in groups:
             if not isinstance(group, Mapping) or "params" not in group:
                 raise TypeError('each group must be a dict with the key "params"')
-            _check_keys(group, ("params", *_OVERRIDES, "amsgrad", "moments"))
+            _check_keys(group, ("params", *_OVERRIDES, "amsgrad", "moments", "lazy"))
         options = {
             "settings": {**self._config.to_dict(), "maximize": maximize},
             "groups": [
@@ -87,6 +132,7 @@ class AdamW:
                     "overrides": {key: group.get(key) for key in _OVERRIDES},
                     "amsgrad": group.get("amsgrad", amsgrad),
                     "moments": group.get("moments", moments),
+                    "lazy": group.get("lazy", lazy),
                 }
                 for group in groups
             ],
@@ -106,11 +152,12 @@ class AdamW:
         ]
         self._engine = _core.Optimizer(entries, options)
 
-    def step(self, grads: Any) -> float | None:
+    def step(self, grads: Gradients) -> float | None:
         """Update the parameters. A step that raises has changed nothing.
 
-        `grads` mirrors `params` and is only read; None skips a parameter and its counter. With
-        `max_grad_norm`, returns the gradients' norm before clipping.
+        `grads` mirrors `params` and is only read; None skips a parameter and its counter, and
+        `Rows` is a sparse gradient. With `max_grad_norm`, it
+        returns the gradients' norm before clipping.
         """
         if type(grads) is np.ndarray and self._trees[0].is_single:
             return self._engine.step([grads])
@@ -185,7 +232,11 @@ class AdamW:
         return {"version": version, **json.loads(description), "arrays": arrays}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()`, settings included, or raise and change nothing."""
+        """Continue from `state_dict()`, or raise and change nothing.
+
+        The saved settings take over, except `check_finite`, `moments` and `lazy`. The state is
+        converted to this optimizer's `moments`.
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, not {type(state).__name__}")
         if "version" not in state or not isinstance(state.get("arrays"), Mapping):
@@ -216,7 +267,9 @@ class AdamW:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._is_grouped, self._config = saved["is_grouped"], saved["config"]
-        self._start([Tree(params) for params in saved["params"]], saved["state"]["options"])
+        options = saved["state"]["options"]
+        groups = [{"lazy": False, **group} for group in options["groups"]]  # Version 1 lacks it.
+        self._start([Tree(params) for params in saved["params"]], {**options, "groups": groups})
         self.load_state_dict(saved["state"])
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Learning-rate schedules."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .. import _core
 
@@ -13,10 +13,15 @@ class Schedule:
     It rises linearly to 1 over `warmup_steps`. Then, with `decay` "linear" or "cosine", it falls
     to `final_factor` at `total_steps`, which a model's `train` sets to the length of the run
     unless you do.
+
+    Example:
+        >>> import ferrostep as fs
+        >>> [fs.Schedule(2, "linear", total_steps=4).factor(step) for step in range(5)]
+        [0.5, 1.0, 1.0, 0.5, 0.0]
     """
 
     warmup_steps: int = 0
-    decay: str = "constant"
+    decay: Literal["constant", "linear", "cosine"] = "constant"
     total_steps: int | None = None
     final_factor: float = 0.0
 

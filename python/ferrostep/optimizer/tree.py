@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .rows import Rows
+
 
 class Tree:
     """One group's parameters, and how to line its gradients up with them."""
@@ -36,7 +38,9 @@ class Tree:
         if self.names is not None:
             return by_name(self.names, grads)
         if isinstance(grads, list | tuple):
-            if self.is_single and not all(isinstance(grad, np.ndarray | None) for grad in grads):
+            if self.is_single and not all(
+                isinstance(grad, np.ndarray | Rows | None) for grad in grads
+            ):
                 raise TypeError("the gradient must be a NumPy array, not a list")
             return list(grads)
         if self.is_single:

@@ -8,4 +8,10 @@ __all__ = ["Result", "run"]
 
 def run() -> list[Result]:
     """Run every check, as `ferrostep parity` does. It needs nothing but NumPy."""
-    return [*adamw.against_reference(), *adamw.against_recordings(), *tokenizer.against_recording()]
+    return [
+        *adamw.against_reference(),
+        *adamw.other_rules(),
+        *adamw.compact_moments(),
+        *adamw.against_recordings(),
+        *tokenizer.against_recording(),
+    ]

@@ -1,9 +1,10 @@
-"""A drop-in for `torch.optim.AdamW` on the CPU. Needs the `torch` extra."""
+"""Drop-ins for torch's Adam optimizers and its `DataLoader`. They need the `torch` extra."""
 
 from .._extras import require
 
 require("torch", "torch")
 
-from .optimizer import AdamW  # noqa: E402
+from .loader import Loader  # noqa: E402
+from .optimizer import Adam, AdamW, SparseAdam  # noqa: E402
 
-__all__ = ["AdamW"]
+__all__ = ["Adam", "AdamW", "Loader", "SparseAdam"]

@@ -14,7 +14,7 @@ from ..batches import BatchOptions, Epochs, Position, Sampling
 from ..examples import ExampleSet
 from ..examples.selection import FIELDS
 from ..examples.tensors import Row, default_keys
-from .optimizer import _openmp_entry_points
+from .threads import openmp_entry_points
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Loader(Epochs[dict[str, Any]]):
     def _build(self, place: tuple[int, int]) -> None:
         examples, settings = self.dataset._examples, (self._config, self._seed, self._sampling)
         self._batcher, self._built_for = _core.Batcher(examples, *settings, *place, True), place
-        self._tensors = _core.Tensors(examples, self._keys, torch.Tensor, _openmp_entry_points())
+        self._tensors = _core.Tensors(examples, self._keys, torch.Tensor, openmp_entry_points())
 
     def _current(self) -> _core.Batcher:
         # Lightning starts the process group only after it has been given the loader.

@@ -1,180 +1,165 @@
-"""Brings parameters, gradients and state into the plain form that the kernel reads."""
+"""Allocates a parameter's state as torch tensors. The core says which arrays, and fills them."""
 
 import functools
 import itertools
-import sys
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _core
+from .._core import StateLayout, TorchKernel
+from .tensors import is_dtensor, is_lazy_view, is_plain, local, plain, readable
 
-_FULL = ("exp_avg", "exp_avg_sq")
-_COMPACT = ("exp_avg_codes", "exp_avg_sq_codes", "block_scales")
-_ARRAYS = (*_FULL, *_COMPACT, "max_exp_avg_sq", "master")
-_SUPPORTED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+State: TypeAlias = dict[str, Any]
+
+ARRAYS = frozenset(StateLayout.names())
 # torch fills fewer values than this on one thread.
 _LARGE = 2**15
 # Large arrays at the same offset in their pages would compete for cache sets.
 _STAGGERS = itertools.cycle([1088, 2176, 3264])
 
 
-def is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+class Format(NamedTuple):
+    """What a group's settings ask of each state."""
+
+    moments: str | None
+    amsgrad: bool
+    lazy: bool
+    #: The type of `step`, or None for a Python int.
+    count_dtype: torch.dtype | None
 
 
-def check_device(param: Tensor) -> None:
-    if param.device.type != "cpu":
-        raise ValueError(
-            f"ferrostep.torch.AdamW runs on the CPU, but a parameter is on {param.device}; "
-            "use torch.optim.AdamW for it"
-        )
+class _Array(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    #: Where it is not the parameter's.
+    shape: torch.Size | None
 
 
-def plain(tensor: Any) -> Tensor:
-    """An ordinary real tensor over the same memory: this rank's shard, and complex as pairs."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_complex():
-        return cast(Tensor, tensor)
-    local: Tensor = (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
-    if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"ferrostep.torch.AdamW cannot update a {type(local).__name__}")
-    local = local.as_subclass(Tensor)
-    return torch.view_as_real(local) if local.is_complex() else local
+class _Plan(NamedTuple):
+    layout: StateLayout
+    arrays: list[_Array]
+    count_dtypes: tuple[torch.dtype, ...]
 
 
-def plain_gradient(param: Any) -> Tensor:
-    grad = param.grad
-    if grad.layout != torch.strided or param.layout != torch.strided:
-        raise RuntimeError(
-            "AdamW does not support sparse gradients, please consider SparseAdam instead"
-        )
-    check_device(param)
-    if is_dtensor(param) and grad.placements != param.placements:
-        raise ValueError(
-            f"a parameter is placed as {param.placements}, but its gradient as {grad.placements}"
-        )
-    return plain(grad.resolve_conj().resolve_neg())
-
-
-def plain_state(state: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: plain(state[name]) for name in ("step", *_ARRAYS) if name in state}
-
-
-def _allocated(
-    like: Tensor, dtype: torch.dtype, shape: list[int] | None, old: Tensor | None
-) -> Tensor:
-    """A copy of `old`, or else zeros, laid out as `like` unless they are 8-bit state."""
-    is_compact = dtype.itemsize == 1 or shape is not None
-    is_small = like.numel() < _LARGE
-    if is_small and is_compact:
-        tensor = torch.zeros(shape or like.shape, dtype=dtype, device="cpu")
-    elif is_small or is_dtensor(like):
-        tensor = torch.zeros_like(like, dtype=dtype)
-    else:
-        layout = (
-            torch.empty(shape or like.shape, device="meta")
-            if is_compact
-            else torch.empty_like(like, device="meta")
-        )
-        # NumPy asks for huge pages, and starts no threads, which would hang a forked child.
-        size, stagger = layout.numel() * dtype.itemsize, next(_STAGGERS)
-        memory = np.empty(size + 64 + stagger, np.uint8)
-        start = -memory.ctypes.data % 64 + stagger
-        if old is None:
-            # The step reads before it writes, so pages left untouched would each fault twice.
-            memory.fill(0)
-        storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(
-            storage, 0, layout.shape, layout.stride()
-        )
-    return tensor if old is None else tensor.copy_(old.detach())
-
-
-@functools.lru_cache(256)
-def _layout(
-    dtype: torch.dtype, size: int, moments: str | None, amsgrad: bool
-) -> list[tuple[str, torch.dtype, list[int] | None]]:
-    if dtype not in _SUPPORTED:
-        raise TypeError(f"ferrostep.torch.AdamW cannot update {dtype} parameters")
-    arrays = _core.state_layout(str(dtype).removeprefix("torch."), size, moments, amsgrad)
-    return [(name, getattr(torch, type_name), shape) for name, type_name, shape in arrays]
-
-
-def _recoded(saved: dict[str, Any], param: Tensor, is_compact: bool) -> dict[str, Tensor]:
-    """The moments in the other storage."""
-
-    def flat(name: str, dtype: torch.dtype) -> Any:
-        return plain(saved[name]).detach().to("cpu", dtype).contiguous().numpy().ravel()
-
-    shape = plain(param).shape
-    if is_compact:
-        first, second, scales = map(
-            torch.from_numpy, _core.compress_moments(*(flat(name, torch.float32) for name in _FULL))
-        )
-        return dict(
-            zip(_COMPACT, (first.view(shape), second.view(shape), scales.view(-1, 3)), strict=True)
-        )
-    types = (torch.int8, torch.uint8, torch.float32)
-    moments = [
-        torch.from_numpy(values).view(shape)
-        for values in _core.expand_moments(*map(flat, _COMPACT, types))
-    ]
-    return dict(
-        zip(
-            _FULL,
-            map(torch.view_as_complex, moments) if param.is_complex() else moments,
-            strict=True,
-        )
-    )
-
-
-def _in_storage(saved: dict[str, Any], param: Tensor, is_compact: bool) -> dict[str, Any]:
-    """`saved` with its moments in the storage asked for, if it is AdamW's state for `param`."""
-    real = plain(param)
-    expected = {name: real.shape if name in _COMPACT else param.shape for name in _ARRAYS}
-    expected["block_scales"] = torch.Size(
-        _layout(real.dtype, real.numel(), "8bit", False)[2][2] or ()
-    )
-    for name in _ARRAYS:
-        if name in saved and saved[name].shape != expected[name]:
-            raise ValueError(
-                f"a parameter has shape {tuple(param.shape)} "
-                f"but its {name} has shape {tuple(saved[name].shape)}"
-            )
-    ours, other = (_COMPACT, _FULL) if is_compact else (_FULL, _COMPACT)
-    if all(name in saved for name in other):
-        saved = {**saved, **_recoded(saved, param, is_compact)}
-    if missing := [name for name in ("step", *ours) if name not in saved]:
-        raise ValueError(f"this is not AdamW's state: it lacks {', '.join(missing)}")
-    return saved
-
-
-def conformed(
-    param: Tensor, saved: dict[str, Any], group: dict[str, Any], copy: bool = False
-) -> dict[str, Any]:
-    """`saved`, which may be empty, as the state that `param` needs under `group`'s settings."""
-    real = plain(param)
-    layout = _layout(real.dtype, real.numel(), group["moments"], bool(group["amsgrad"]))
-    is_compact = layout[0][0] in _COMPACT
-    if is_compact and is_dtensor(param):
-        raise ValueError('moments="8bit" is not supported on DTensor parameters')
-    saved = _in_storage(saved, param, is_compact) if saved else saved
-
-    state = {name: value for name, value in saved.items() if name not in _ARRAYS}
-    step = saved.get("step", 0.0)
-    if copy or not isinstance(step, Tensor) or step.dtype not in (torch.float32, torch.float64):
-        is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
-        step_type = torch.float64 if is_double else torch.float32
-        state["step"] = torch.scalar_tensor(float(step), dtype=step_type, device="cpu")
-    for name, dtype, shape in layout:
-        like = real if name in _COMPACT else param
-        dtype = dtype.to_complex() if like.is_complex() else dtype
-        old = saved.get(name)
-        if old is not None and not copy and old.dtype == dtype and old.device.type == "cpu":
-            state[name] = old
+@functools.lru_cache(1024)
+def _plan(dtype: torch.dtype, shape: torch.Size, format: Format) -> _Plan:
+    real_shape = torch.Size([*shape, 2]) if dtype.is_complex else shape
+    name = str(dtype.to_real()).removeprefix("torch.")
+    layout = StateLayout(name, real_shape, format.moments, format.amsgrad, format.lazy)
+    arrays = []
+    for name, type_name, own_shape in layout.arrays():
+        kind = getattr(torch, type_name)
+        if own_shape is not None:
+            arrays.append(_Array(name, kind, torch.Size(own_shape)))
+        elif dtype.is_complex and kind in (torch.float32, torch.float64):
+            arrays.append(_Array(name, kind.to_complex(), None))
         else:
-            state[name] = _allocated(like, dtype, shape, old)
+            arrays.append(_Array(name, kind, real_shape if dtype.is_complex else None))
+    counts = () if format.count_dtype is None else (format.count_dtype, torch.float32)
+    is_exact = layout.needs_exact_count() and counts
+    return _Plan(layout, arrays, (torch.float64,) if is_exact else (*counts, torch.float64))
+
+
+def _plan_for(param: Tensor, format: Format) -> _Plan:
+    shard = local(param)
+    plan = _plan(shard.dtype, shard.shape, format)
+    if shard is not param and any(array.shape is not None for array in plan.arrays):
+        raise ValueError(f"moments={format.moments!r} cannot be sharded with a DTensor parameter")
+    return plan
+
+
+def _allocated(param: Tensor, array: _Array) -> Tensor:
+    """Uninitialized, and laid out as the parameter is."""
+    if array.shape is not None:
+        return torch.empty(array.shape, dtype=array.dtype, device="cpu")
+    if param.numel() < _LARGE or is_dtensor(param):
+        return torch.empty_like(param, dtype=array.dtype)
+    strides = (param if param.is_contiguous() else torch.empty_like(param, device="meta")).stride()
+    # NumPy asks for huge pages, and torch does not.
+    size, stagger = param.numel() * array.dtype.itemsize, next(_STAGGERS)
+    memory = np.empty(size + 64 + stagger, np.uint8)
+    start = -memory.__array_interface__["data"][0] % 64 + stagger
+    flat = torch.frombuffer(memory.data, dtype=array.dtype, count=param.numel(), offset=start)
+    return flat.as_strided(param.shape, strides)
+
+
+def _count(step: Any, format: Format, plan: _Plan) -> Any:
+    if format.count_dtype is None:
+        return int(step)
+    return torch.scalar_tensor(float(step), dtype=plan.count_dtypes[0], device="cpu")
+
+
+def fresh(kernel: TorchKernel, param: Tensor, format: Format) -> State:
+    """The state before the first step."""
+    plan = _plan_for(param, format)
+    state = {"step": _count(0, format, plan)}
+    for array in plan.arrays:
+        state[array.name] = _allocated(param, array)
+    kernel.fill_state(plan.layout, plain_state(state, param), None)
     return state
+
+
+def plain_state(state: State, param: Tensor) -> State:
+    """The same memory, in tensors that the kernel takes."""
+    if is_plain(param):
+        return state
+    tensors = {name: plain(value) for name, value in state.items() if name in ARRAYS}
+    return {"step": state["step"], **tensors}
+
+
+def fits(param: Tensor, state: State, format: Format) -> bool:
+    """Whether the kernel can step `param` with this state as it is."""
+    plan, step = _plan_for(param, format), state.get("step")
+    return (
+        ARRAYS.intersection(state) == {array.name for array in plan.arrays}
+        and (
+            type(step) is int
+            or (type(step) is Tensor and step.is_cpu and step.dtype in plan.count_dtypes)
+        )
+        and all(
+            isinstance(tensor := state[array.name], Tensor)
+            and (tensor.dtype, tensor.shape) == (array.dtype, array.shape or param.shape)
+            and (array.shape is None or tensor.is_contiguous())
+            and (type(tensor) is Tensor or type(tensor) is type(param))
+            and tensor.is_cpu
+            and not is_lazy_view(tensor)
+            for array in plan.arrays
+        )
+    )
+
+
+def converted(
+    kernel: TorchKernel, param: Tensor, saved: Mapping[str, Any], format: Format
+) -> State:
+    """A copy of `saved`, which may be of any format or version, in the one asked for."""
+    if "step" not in saved:
+        raise ValueError("this is not Adam's state: step is missing")
+    plan, arrays = _plan_for(param, format), {}
+    for name in ARRAYS.intersection(saved):
+        tensor = saved[name]
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if is_dtensor(tensor) and is_dtensor(param):
+            tensor = tensor.redistribute(placements=param.placements)  # type: ignore[attr-defined]
+        arrays[name] = readable(local(tensor).cpu())
+    state = {name: value for name, value in saved.items() if name not in ARRAYS}
+    state["step"] = _count(saved["step"], format, plan)
+    state.update({array.name: _allocated(param, array) for array in plan.arrays})
+    kernel.fill_state(plan.layout, plain_state(state, param), arrays)
+    return state
+
+
+def decoded(kernel: TorchKernel, param: Tensor, saved: State) -> State:
+    """`saved` with only the arrays that torch's own optimizers have."""
+    own = ARRAYS.intersection(saved) - {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+    if not own:
+        return saved
+    like = torch.empty(local(param).shape, dtype=param.dtype, device="cpu")
+    if not {"exp_avg", "exp_avg_sq"} <= saved.keys():
+        format = Format(None, "max_exp_avg_sq" in saved, False, torch.float32)
+        saved = {**converted(kernel, like, saved, format), "step": saved["step"]}
+        return decoded(kernel, param, saved)
+    return {name: value for name, value in saved.items() if name not in own}

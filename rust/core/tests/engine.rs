@@ -3,7 +3,9 @@
 use std::hash::Hasher;
 use std::path::Path;
 
-use ferrostep_core::adamw::{AdamW, Dtype, Moments, Options, Parameter, View};
+use ferrostep_core::adamw::{
+    AdamW, Dtype, Gradient, Moments, Options, Parameter, Rule, Shaped, View,
+};
 use ferrostep_core::data::{Batcher, Batching, OnError, Sampling, read_json};
 use ferrostep_core::models::{Linear, Matrix, Model, Router, Tokenizer};
 use ferrostep_core::records::{BatchConfig, TrainingConfig};
@@ -21,14 +23,11 @@ fn values(dtype: Dtype, len: usize, seed: usize) -> Vec<u8> {
     }
 }
 
-/// The recorded hash is of an x86-64 run, whose results the Python tests hold to the reference.
-#[test]
-fn the_optimizers_bits_are_the_same_on_every_machine() {
+/// A hash of the parameters after three steps, for each type and many lengths.
+fn digest(formats: &[(Moments, bool)]) -> u64 {
     let mut hasher = XxHash3_64::new();
     for dtype in [Dtype::F32, Dtype::F64, Dtype::Bf16, Dtype::F16] {
-        for (moments, amsgrad) in
-            [(Moments::Full, false), (Moments::Full, true), (Moments::Compact, false)]
-        {
+        for &(moments, amsgrad) in formats {
             for len in (0..131).chain([255, 256, 257, 20_001]) {
                 let mut options = Options {
                     max_grad_norm: Some(1.0),
@@ -37,30 +36,39 @@ fn the_optimizers_bits_are_the_same_on_every_machine() {
                 (options.groups[0].moments, options.groups[0].amsgrad) = (moments, amsgrad);
                 let parameter = Parameter { name: None, shape: vec![len], dtype, group: 0 };
                 let mut optimizer = AdamW::new(vec![parameter], options).unwrap();
-                let (mut param, size) = (values(dtype, len, 0), dtype.size() as isize);
+                let (mut param, size, shape) = (values(dtype, len, 0), dtype.size(), &[len]);
                 for step in 1..4 {
                     // The gradient is every element, or every second one.
                     let gap = 1 + step % 2;
                     let mut grad = values(dtype, len * gap, step);
-                    let view = |bytes: &mut [u8], gap| {
-                        View::new(bytes.as_mut_ptr(), dtype, [(len, size * gap)].into_iter())
+                    let shaped = |bytes: &mut [u8], gap| {
+                        let axis = (len, (size * gap) as isize);
+                        Shaped {
+                            view: View::new(bytes.as_mut_ptr(), dtype, [axis].into_iter()),
+                            shape,
+                        }
                     };
-                    optimizer.begin();
-                    optimizer
-                        .add(
-                            0,
-                            (view(&mut param, 1), &[len]),
-                            (view(&mut grad, gap as isize), &[len]),
-                        )
-                        .unwrap();
+                    let mut stepping = optimizer.begin(Rule::AdamW).unwrap();
+                    let grad = Gradient::Dense(shaped(&mut grad, gap));
+                    stepping.add(0, shaped(&mut param, 1), grad).unwrap();
                     // SAFETY: both vectors outlive the call.
-                    unsafe { optimizer.finish() }.unwrap();
+                    unsafe { stepping.finish() }.unwrap();
                 }
                 hasher.write(&param);
             }
         }
     }
-    assert_eq!(hasher.finish(), 13_386_833_028_502_567_263);
+    hasher.finish()
+}
+
+/// The recorded hashes are of an x86-64 run, whose results the Python tests hold to the reference.
+#[test]
+fn the_optimizers_bits_are_the_same_on_every_machine() {
+    assert_eq!(digest(&[(Moments::Full, false), (Moments::Full, true)]), 9_807_220_157_425_796_423);
+    assert_eq!(
+        digest(&[(Moments::Bf16, false), (Moments::Bytes, false)]),
+        4_085_009_970_258_432_790
+    );
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use ferrostep_core::data::{self, ExampleSet, Kind, ListField, Number, VectorField};
 use ferrostep_core::runtime::openmp::OpenMp;
+use ferrostep_core::runtime::pool::Host;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -180,9 +181,8 @@ impl Tensors {
     fn of<'py>(&self, py: Python<'py>, indices: Vec<i64>) -> PyResult<Bound<'py, PyDict>> {
         let examples = self.0.examples.get();
         let rows = indices.into_iter().map(|index| examples.row(index)).collect::<PyResult<_>>()?;
-        OpenMp::lend(self.0.openmp, || {
-            self.0.dict(py, data::Batch::of(&examples.set, rows).or_raise()?)
-        })
+        Host { openmp: self.0.openmp, threads: usize::MAX }
+            .lend(|| self.0.dict(py, data::Batch::of(&examples.set, rows).or_raise()?))
     }
 
     /// The next epoch of a batcher of the same set.
@@ -205,7 +205,7 @@ impl TensorEpoch {
     }
 
     fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        OpenMp::lend(self.recipe.openmp, || {
+        Host { openmp: self.recipe.openmp, threads: usize::MAX }.lend(|| {
             let next = detach_if(py, self.inner.is_next_long(), || self.inner.next_batch());
             next.or_raise()?.map(|batch| self.recipe.dict(py, batch)).transpose()
         })

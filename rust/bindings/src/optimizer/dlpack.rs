@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use ferrostep_core::adamw::{Dtype, View};
+use ferrostep_core::adamw::{Dtype, Shaped, View};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -51,14 +51,15 @@ impl Exchange {
             .ok_or_else(|| PyRuntimeError::new_err("this torch has no DLPack 1 exchange table"))
     }
 
-    /// A CPU tensor's memory and shape. The shape is valid until Python code next runs.
+    /// A CPU tensor's memory and shape. It runs no Python code, and keeps the GIL.
     ///
     /// # Safety
-    /// `tensor` must be an instance of the type that the table came from.
-    #[inline]
-    pub unsafe fn view<'a>(&self, tensor: &'a Bound<PyAny>) -> PyResult<(View, &'a [i64])> {
+    /// `tensor` must be an instance of the type that the table came from. The shape is borrowed from
+    /// the tensor, and is valid only until that is next changed.
+    #[inline(always)]
+    pub unsafe fn view<'a>(&self, tensor: &'a Bound<PyAny>) -> PyResult<Shaped<'a>> {
         let mut out = MaybeUninit::uninit();
-        // SAFETY: the caller's promise, and we hold the GIL. Success fills `out`.
+        // SAFETY: the caller's promise, and this thread is attached. Success fills `out`.
         let description = unsafe {
             if (self.0)(tensor.as_ptr(), out.as_mut_ptr()) != 0 {
                 return Err(PyErr::fetch(tensor.py()));
@@ -79,12 +80,15 @@ impl Exchange {
         } = description;
         let dtype = match (device_type, type_code, bits, lanes) {
             (CPU, 0, 8, 1) => Dtype::I8,
+            (CPU, 0, 16, 1) => Dtype::I16,
+            (CPU, 0, 32, 1) => Dtype::I32,
+            (CPU, 0, 64, 1) => Dtype::I64,
             (CPU, 1, 8, 1) => Dtype::U8,
             (CPU, 2, 16, 1) => Dtype::F16,
             (CPU, 2, 32, 1) => Dtype::F32,
             (CPU, 2, 64, 1) => Dtype::F64,
             (CPU, 4, 16, 1) => Dtype::Bf16,
-            _ => return Err(PyTypeError::new_err("not a floating-point tensor on the CPU")),
+            _ => return Err(PyTypeError::new_err("not a real tensor on the CPU")),
         };
         let [shape, strides] = [shape, strides].map(|values| {
             if ndim == 0 {
@@ -101,6 +105,14 @@ impl Exchange {
             .iter()
             .zip(strides)
             .map(|(&len, &stride)| (len as usize, stride as isize * dtype.size() as isize));
-        Ok((View::new(data.wrapping_add(byte_offset as usize), dtype, axes), shape))
+        let view = View::new(data.wrapping_add(byte_offset as usize), dtype, axes);
+        if size_of::<usize>() != size_of::<i64>() {
+            return Err(PyRuntimeError::new_err("the torch classes need a 64-bit machine"));
+        }
+        // SAFETY: the two types have one size, as just checked, and no size is negative.
+        Ok(Shaped {
+            view,
+            shape: unsafe { std::slice::from_raw_parts(shape.as_ptr().cast(), shape.len()) },
+        })
     }
 }

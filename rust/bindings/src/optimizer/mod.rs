@@ -2,16 +2,17 @@
 
 mod dlpack;
 mod numpy_class;
-mod torch;
+mod options;
+mod torch_groups;
+mod torch_kernel;
+mod torch_state;
+mod torch_tensors;
 
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<numpy_class::Optimizer>()?;
-    module.add_class::<torch::TorchKernel>()?;
-    module.add_function(wrap_pyfunction!(numpy_class::schedule_factor, module)?)?;
-    module.add_function(wrap_pyfunction!(torch::compress_moments, module)?)?;
-    module.add_function(wrap_pyfunction!(torch::expand_moments, module)?)?;
-    module.add_function(wrap_pyfunction!(torch::state_layout, module)?)?;
-    Ok(())
+    module.add_class::<torch_kernel::TorchKernel>()?;
+    module.add_class::<torch_state::StateLayout>()?;
+    module.add_function(wrap_pyfunction!(options::schedule_factor, module)?)
 }

@@ -1,91 +1,53 @@
 //! AdamW over NumPy arrays.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
-use ferrostep_core::adamw::{
-    AdamW, Group, Moments, Options, Overrides, Parameter, Plan, Schedule, Settings,
-};
+use ferrostep_core::adamw::{AdamW, Dtype, Gradient, Parameter, Rule, Shaped, Step, View};
 use ferrostep_core::runtime::memory;
 use ferrostep_core::storage::{self, Archive, Format, Tensor};
-use numpy::{PyArray1, PyArrayMethods};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use numpy::{PyArray1, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
-use pyo3::types::PyList;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyType};
 
-use crate::arguments::{Argument, choice, read};
+use super::options::options;
+use crate::arguments::read;
 use crate::arrays::{self, Vector};
-use crate::errors::{OrRaise, detach_if};
+use crate::errors::{OrRaise, detach_if, lock};
 
-fn item<T: Argument>(fields: &Bound<PyAny>, key: &str) -> PyResult<T> {
-    read(key, &fields.get_item(key)?)
+/// A gradient's values or None, and for `Rows` its index.
+struct Given<'py> {
+    values: Bound<'py, PyAny>,
+    index: Option<Vector<'py, i64>>,
 }
 
-/// The `moments` argument: None or "8bit".
-pub fn moments(value: &Bound<PyAny>) -> PyResult<Moments> {
-    if value.is_none() { Ok(Moments::Full) } else { choice("moments", value) }
-}
-
-impl Argument for Schedule {
-    fn read(_: &str, fields: &Bound<PyAny>) -> PyResult<Self> {
-        Ok(Self {
-            warmup_steps: item(fields, "warmup_steps")?,
-            decay: choice("decay", &fields.get_item("decay")?)?,
-            total_steps: item(fields, "total_steps")?,
-            final_factor: item(fields, "final_factor")?,
-        })
-    }
-}
-
-/// Reads `Settings` or `Overrides`, which have the same fields.
-macro_rules! settings {
-    ($type:ident, $fields:expr) => {
-        $type {
-            learning_rate: item($fields, "learning_rate")?,
-            weight_decay: item($fields, "weight_decay")?,
-            beta1: item($fields, "beta1")?,
-            beta2: item($fields, "beta2")?,
-            eps: item($fields, "eps")?,
-            maximize: item($fields, "maximize")?,
+impl<'py> Given<'py> {
+    #[inline(always)]
+    fn new(grad: Bound<'py, PyAny>) -> PyResult<Self> {
+        static ROWS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let py = grad.py();
+        if grad.is_instance_of::<PyUntypedArray>() {
+            return Ok(Self { values: grad, index: None });
         }
-    };
-}
+        if grad.is_instance(ROWS.import(py, "ferrostep.optimizer.rows", "Rows")?)? {
+            let (index, values) = grad.call_method0(intern!(py, "_flattened"))?.extract()?;
+            return Ok(Self { values, index: Some(index) });
+        }
+        Ok(Self { values: arrays::readable(grad)?, index: None })
+    }
 
-/// From nested dicts in the shape of their JSON.
-fn options(fields: &Bound<PyAny>) -> PyResult<Options> {
-    let group = |group: PyResult<Bound<PyAny>>| {
-        let (overrides, group) =
-            group.and_then(|group| Ok((group.get_item("overrides")?, group)))?;
-        Ok(Group {
-            overrides: settings!(Overrides, &overrides),
-            amsgrad: item(&group, "amsgrad")?,
-            moments: moments(&group.get_item("moments")?)?,
-        })
-    };
-    let base = fields.get_item("settings")?;
-    Ok(Options {
-        settings: settings!(Settings, &base),
-        groups: fields.get_item("groups")?.try_iter()?.map(group).collect::<PyResult<_>>()?,
-        schedule: item(fields, "schedule")?,
-        max_grad_norm: item(fields, "max_grad_norm")?,
-        check_finite: item(fields, "check_finite")?,
-    })
-}
-
-/// Validates a schedule and, given a step, returns its factor.
-#[pyfunction]
-pub fn schedule_factor(schedule: &Bound<PyAny>, step: &Bound<PyAny>) -> PyResult<Option<f64>> {
-    let schedule: Schedule = read("schedule", schedule)?;
-    schedule.validate().or_raise()?;
-    read::<Option<u64>>("step", step)?.map(|step| schedule.factor(step).or_raise()).transpose()
-}
-
-/// Waits for its turn without holding the GIL.
-pub fn lock<'a, T>(py: Python, mutex: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T>> {
-    mutex
-        .lock_py_attached(py)
-        .map_err(|_| PyRuntimeError::new_err("an earlier call failed inside ferrostep"))
+    #[inline(always)]
+    fn gradient(&self, name: impl Fn() -> String) -> PyResult<Gradient<'_>> {
+        let (view, shape) = arrays::view(&self.values, false, name)?;
+        let values = Shaped { view, shape };
+        let Some(index) = &self.index else { return Ok(Gradient::Dense(values)) };
+        let axis = (index.len(), index.strides()[0]);
+        let index = View::new(index.data().cast(), Dtype::I64, [axis].into_iter());
+        Ok(Gradient::Rows { index, values, depth: 1 })
+    }
 }
 
 /// A tensor's name, safetensors dtype, shape and bytes.
@@ -117,14 +79,17 @@ impl Optimizer {
             });
             views.push(view);
         }
-        Plan::check_apart(&views, &label).or_raise()?;
+        Step::check_apart(&views, &label).or_raise()?;
         let inner = Mutex::new(AdamW::new(parameters, options(settings)?).or_raise()?);
         Ok(Self { params: params.into_iter().map(|param| param.0.unbind()).collect(), inner })
     }
 
-    fn step(&self, py: Python, grads: &Bound<PyList>) -> PyResult<Option<f64>> {
+    /// `ferrostep parity` gives a `rule`, to check those of the torch classes without torch.
+    #[pyo3(signature = (grads, rule=None))]
+    fn step(&self, py: Python, grads: &Bound<PyList>, rule: Option<&str>) -> PyResult<Option<f64>> {
+        let rule = rule.map_or(Ok(Rule::AdamW), str::parse).or_raise()?;
         // Our own references keep the gradients alive while the GIL is released.
-        let grads = grads.iter().map(arrays::readable).collect::<PyResult<Vec<_>>>()?;
+        let grads = grads.iter().map(Given::new).collect::<PyResult<Vec<_>>>()?;
         if grads.len() != self.params.len() {
             return Err(PyValueError::new_err(format!(
                 "there are {} gradients for {} parameters",
@@ -133,18 +98,16 @@ impl Optimizer {
             )));
         }
         let optimizer = &mut *lock(py, &self.inner)?;
-        optimizer.begin();
-        for (index, (param, grad)) in
-            self.params.iter().zip(&grads).enumerate().filter(|(_, pair)| !pair.1.is_none())
-        {
-            let param = arrays::view(param.bind(py), true, || optimizer.label(index))?;
-            let grad = arrays::view(grad, false, || {
-                format!("the gradient of {}", optimizer.label(index))
-            })?;
-            optimizer.add(index, param, grad).or_raise()?;
+        let mut step = optimizer.begin(rule).or_raise()?;
+        for (index, (param, grad)) in self.params.iter().zip(&grads).enumerate() {
+            if !grad.values.is_none() {
+                let (view, shape) = arrays::view(param.bind(py), true, || step.label(index))?;
+                let grad = grad.gradient(|| format!("the gradient of {}", step.label(index)))?;
+                step.add(index, Shaped { view, shape }, grad).or_raise()?;
+            }
         }
         // SAFETY: `self.params` and `grads` hold the arrays, and the parameters are writable.
-        detach_if(py, optimizer.is_long(), || unsafe { optimizer.finish() }).or_raise()
+        detach_if(py, step.is_long(), || unsafe { step.finish() }).or_raise()
     }
 
     /// As JSON.

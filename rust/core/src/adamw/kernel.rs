@@ -1,198 +1,196 @@
-//! The update rule.
+//! The loop: applies the rule to a run of values, whatever their formats.
 
-use num_traits::Float;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::slice;
 
-use super::Settings;
-use super::halves::Bf16;
+use super::formats::dither::Dither;
+use super::formats::format::{MomentFormat, ValueFormat};
+use super::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
+use super::rule::{Coefficients, Pair};
+use super::stage::BLOCK;
 
-/// A type that the update is computed in.
-pub(super) trait Real: Float + bytemuck::Pod + Into<f64> {
-    fn round_from(value: f64) -> Self;
-}
-
-impl Real for f32 {
-    #[inline(always)]
-    fn round_from(value: f64) -> Self {
-        value as f32
-    }
-}
-
-impl Real for f64 {
-    #[inline(always)]
-    fn round_from(value: f64) -> Self {
-        value
-    }
-}
-
-/// A type that gradients are read from.
-pub(super) trait Input<R>: Copy {
-    fn get(self) -> R;
-}
-
-impl<R: Real> Input<R> for R {
-    #[inline(always)]
-    fn get(self) -> R {
-        self
-    }
-}
-
-/// The scalars of one step, derived in f64 and rounded once.
+/// What one step does to every value of a parameter.
 #[derive(Clone, Copy)]
-pub(super) struct Coefficients<R> {
-    pub gradient_scale: R,
-    gain1: R,
-    gain2: R,
-    decay: R,
-    /// Both bias corrections are folded into this and `eps`.
-    step_size: R,
-    pub eps: R,
+pub(super) struct Update {
+    pub coefficients: Coefficients<f64>,
+    pub dither: Dither,
 }
 
-impl Coefficients<f64> {
-    /// For the `step`-th update, counted from 1.
-    pub fn new(settings: &Settings, step: u64, gradient_scale: f64) -> Self {
-        let correction1 = 1.0 - settings.beta1.powf(step as f64);
-        let root_correction2 = (1.0 - settings.beta2.powf(step as f64)).sqrt();
-        Self {
-            gradient_scale: if settings.maximize { -gradient_scale } else { gradient_scale },
-            gain1: 1.0 - settings.beta1,
-            gain2: 1.0 - settings.beta2,
-            decay: settings.learning_rate * settings.weight_decay,
-            step_size: settings.learning_rate * root_correction2 / correction1,
-            eps: settings.eps * root_correction2,
-        }
-    }
+/// Values that lie side by side in each array, from the start of a block. Absent arrays are null.
+pub(super) struct Run {
+    pub len: usize,
+    pub param: *mut u8,
+    pub grad: *const u8,
+    pub is_grad_half: bool,
+    /// Two arrays for the moments, AMSGrad's running maximum, and the master value.
+    pub state: [*mut u8; 4],
+}
 
+pub(super) type Kernel = unsafe fn(&Update, &Run);
+
+/// # Safety
+/// The run's arrays must be live, aligned, of the types that `P` and `M` take, and `len` values long.
+/// Nothing else may use those that are written.
+pub(super) unsafe fn update<P: ValueFormat, M: MomentFormat>(update: &Update, run: &Run) {
+    if run.len <= BLOCK {
+        P::Real::on_widest_lanes(Loop::<P, M, true> { update, run, formats: PhantomData });
+    } else {
+        P::Real::on_widest_lanes(Loop::<P, M, false> { update, run, formats: PhantomData });
+    }
+}
+
+/// Only `update` makes one, so its promise holds here. A `SHORT` run, such as a row, is at most a
+/// block, and does without the preparations for more.
+struct Loop<'a, P, M, const SHORT: bool> {
+    update: &'a Update,
+    run: &'a Run,
+    formats: PhantomData<(P, M)>,
+}
+
+/// A block's new moments, before they are stored.
+#[repr(C, align(64))]
+struct Held<R>([[R; BLOCK]; 2]);
+
+#[derive(Clone, Copy, PartialEq)]
+struct Options {
+    is_grad_half: bool,
+    has_penalty: bool,
+    has_peak: bool,
+}
+
+/// One block's part of the work. Positions count from `start`.
+#[derive(Clone, Copy)]
+struct Block<P: ValueFormat, M: MomentFormat> {
+    c: Coefficients<P::Real>,
+    values: P,
+    moments: M,
+    scale: M::Scale,
+    start: usize,
+    held: Pair<*mut P::Real>,
+    grad: *const u8,
+    peak: *mut P::Real,
+    options: Options,
+}
+
+/// The first half of the work: from the old moments and the gradient to the new moments.
+struct Advance<P: ValueFormat, M: MomentFormat>(Block<P, M>);
+
+/// The second half: from the new moments to the parameter, and both back to memory.
+struct Finish<P: ValueFormat, M: MomentFormat>(Block<P, M>);
+
+impl<P: ValueFormat, M: MomentFormat> AtPosition<P::Real> for Advance<P, M> {
     #[inline(always)]
-    pub fn rounded<R: Real>(&self) -> Coefficients<R> {
-        Coefficients {
-            gradient_scale: R::round_from(self.gradient_scale),
-            gain1: R::round_from(self.gain1),
-            gain2: R::round_from(self.gain2),
-            decay: R::round_from(self.decay),
-            step_size: R::round_from(self.step_size),
-            // A smaller eps could not make up for a second moment that underflowed.
-            eps: R::round_from(self.eps)
-                .max((R::min_positive_value() / R::round_from(self.gain2)).sqrt()),
+    unsafe fn at<V: Lanes<Real = P::Real>>(&self, position: usize) {
+        let Block { c, values, moments, scale, start, held, grad, options, .. } = &self.0;
+        let at = start + position;
+        // SAFETY: the position lies within the run, and within the held block.
+        unsafe {
+            let grad = P::gradient::<V>(*grad, options.is_grad_half, at);
+            let param = if options.has_penalty { Some(values.load(at)) } else { None };
+            let new = c.moments(moments.load(scale, at), grad, param);
+            let new = if M::HAS_SUBNORMALS { new.without_subnormals() } else { new };
+            new.first.store(held.first.add(position));
+            new.second.store(held.second.add(position));
         }
     }
 }
 
-// One instruction each, unlike `min` and `max`, which treat NaN specially.
-#[inline(always)]
-fn at_most<R: Real>(value: R, limit: R) -> R {
-    if value < limit { value } else { limit }
-}
-
-#[inline(always)]
-fn at_least<R: Real>(value: R, limit: R) -> R {
-    if value > limit { value } else { limit }
-}
-
-/// Each decay is a subtraction, because a factor near 1 rounds badly: in f32, 1 − 1e-7 decays 19%
-/// too fast.
-impl<R: Real> Coefficients<R> {
+impl<P: ValueFormat, M: MomentFormat> AtPosition<P::Real> for Finish<P, M> {
     #[inline(always)]
-    fn moments(&self, grad: R, m: R, v: R) -> (R, R) {
-        let g = grad * self.gradient_scale;
-        let m = (m - self.gain1 * m) + self.gain1 * g;
-        // The limit keeps an infinite moment from turning NaN.
-        let v = (v - at_most(self.gain2 * v, R::max_value())) + self.gain2 * g * g;
-        // Left alone, a fading moment would stay subnormal, and slow, for ever.
-        let tiny = R::min_positive_value();
-        (if m.abs() < tiny { R::zero() } else { m }, if v < tiny { R::zero() } else { v })
+    unsafe fn at<V: Lanes<Real = P::Real>>(&self, position: usize) {
+        let Block { c, values, moments, scale, start, held, peak, options, .. } = &self.0;
+        let at = start + position;
+        // SAFETY: the position lies within the run, and `Advance` has filled the held block there.
+        unsafe {
+            let (first, second) = (held.first.add(position), held.second.add(position));
+            let mut new = Pair { first: V::load(first), second: V::load(second) };
+            if moments.in_place::<P::Real>().is_none() {
+                moments.store(scale, at, new);
+            }
+            if options.has_peak {
+                new.second = V::load(peak.add(at)).at_least(new.second);
+                new.second.store(peak.add(at));
+            }
+            values.store(at, c.parameter(values.load(at), new));
+        }
     }
+}
 
+impl<P: ValueFormat, M: MomentFormat, const SHORT: bool> OnLanes<P::Real>
+    for Loop<'_, P, M, SHORT>
+{
+    type Output = ();
+
+    /// The moments run one block ahead of the parameters. Done in one go, a value's chain of
+    /// operations is too long for the CPU to keep its divider busy, and a format could not see a
+    /// whole block before it stores any of it.
     #[inline(always)]
-    fn parameter(&self, p: R, m: R, v: R) -> R {
-        // The limit keeps a parameter of −∞, such as a mask, from turning NaN.
-        let shrink = at_least(self.decay * p, -R::max_value());
-        p - (shrink + self.step_size * m / (v.sqrt() + self.eps))
-    }
-}
+    fn run<V: Lanes<Real = P::Real>>(self) {
+        let &Run { len, param, grad, is_grad_half, state: [first, second, peak, master] } =
+            self.run;
+        let c = self.update.coefficients.rounded::<P::Real>();
+        let values = P::new(param, master);
+        let moments = M::new([first, second], self.update.dither, c.eps.into() as f32);
+        let options = Options {
+            is_grad_half,
+            has_penalty: c.penalty.into() != 0.0,
+            has_peak: !peak.is_null(),
+        };
+        let mut ring = MaybeUninit::<[Held<P::Real>; 2]>::uninit();
+        let ring = ring.as_mut_ptr().cast::<P::Real>();
+        let block = |index: usize, scale, options| {
+            let (start, own) = (index * BLOCK, ring.wrapping_add(index % 2 * 2 * BLOCK));
+            let held = match moments.in_place::<P::Real>() {
+                Some(Pair { first, second }) => {
+                    Pair { first: first.wrapping_add(start), second: second.wrapping_add(start) }
+                }
+                None => Pair { first: own, second: own.wrapping_add(BLOCK) },
+            };
+            Block { c, values, moments, scale, start, held, grad, peak: peak.cast(), options }
+        };
 
-/// How far the moments run ahead of the parameters, and those ahead of their rounding. Done in one go,
-/// an element's chain of operations is too long for the CPU to keep its divider busy, which costs 20%.
-const LEAD: usize = 64;
-
-/// One AdamW step on slices of equal length. With `rounded`, `param` is that parameter's master.
-#[inline(always)]
-pub(super) fn update<R: Real>(
-    c: Coefficients<R>,
-    (param, rounded): (&mut [R], Option<&mut [Bf16]>),
-    grad: &[impl Input<R>],
-    (first, second, peak): (&mut [R], &mut [R], Option<&mut [R]>),
-) {
-    match (peak, rounded.filter(|_| size_of::<R>() == size_of::<f32>())) {
-        (None, None) => run::<R, false, false>(c, param, &mut [], grad, first, second, &mut []),
-        (Some(peak), None) => run::<R, true, false>(c, param, &mut [], grad, first, second, peak),
-        (None, Some(rounded)) => {
-            run::<R, false, true>(c, param, rounded, grad, first, second, &mut [])
+        let mut is_advanced = false;
+        for index in 0..if SHORT { 1 } else { len.div_ceil(BLOCK) } {
+            let size = BLOCK.min(len - index * BLOCK);
+            // SAFETY: `update`'s promise covers each block of the run. A held block is read only
+            // after `Advance` has filled it, and the slices end before it is used again.
+            unsafe {
+                if !is_advanced {
+                    sweep::<V>(size, &Advance(block(index, moments.scale(index), options)));
+                }
+                let held = block(index, M::Scale::default(), options).held;
+                let first = slice::from_raw_parts_mut(held.first, size);
+                let second = slice::from_raw_parts_mut(held.second, size);
+                let scale = moments.rescale(index, Pair { first, second });
+                is_advanced = !SHORT && (index + 2) * BLOCK <= len;
+                if !is_advanced {
+                    sweep::<V>(size, &Finish(block(index, scale, options)));
+                    continue;
+                }
+                let next_scale = moments.scale(index + 1);
+                macro_rules! overlap {
+                    ($options:expr) => {{
+                        let finish = Finish(block(index, scale, $options));
+                        let advance = Advance(block(index + 1, next_scale, $options));
+                        for lanes in 0..BLOCK / V::LEN {
+                            finish.at::<V>(lanes * V::LEN);
+                            advance.at::<V>(lanes * V::LEN);
+                        }
+                    }};
+                }
+                // The usual options each get a loop with no tests in it.
+                let plain =
+                    Options { is_grad_half: P::IS_HALF, has_penalty: false, has_peak: false };
+                let with_penalty = Options { has_penalty: true, ..plain };
+                if options == plain {
+                    overlap!(plain);
+                } else if options == with_penalty {
+                    overlap!(with_penalty);
+                } else {
+                    overlap!(options);
+                }
+            }
         }
-        (Some(peak), Some(rounded)) => {
-            run::<R, true, true>(c, param, rounded, grad, first, second, peak)
-        }
-    }
-}
-
-/// The slices are separate arguments so that the compiler knows that they do not overlap.
-#[inline(always)]
-fn run<R: Real, const AMSGRAD: bool, const BF16: bool>(
-    c: Coefficients<R>,
-    param: &mut [R],
-    rounded: &mut [Bf16],
-    grad: &[impl Input<R>],
-    first: &mut [R],
-    second: &mut [R],
-    peak: &mut [R],
-) {
-    let len = param.len();
-    let (grad, first, second) = (&grad[..len], &mut first[..len], &mut second[..len]);
-    let peak = if AMSGRAD { &mut peak[..len] } else { peak };
-    let rounded = if BF16 { &mut rounded[..len] } else { rounded };
-    macro_rules! moments {
-        ($i:expr) => {
-            (first[$i], second[$i]) = c.moments(grad[$i].get(), first[$i], second[$i]);
-            if AMSGRAD {
-                peak[$i] = at_least(peak[$i], second[$i]);
-            }
-        };
-    }
-    macro_rules! parameter {
-        ($i:expr) => {
-            let mut p = param[$i];
-            if BF16 {
-                p = R::round_from(rounded[$i].or_master(p.into() as f32).into());
-            }
-            param[$i] = c.parameter(p, first[$i], if AMSGRAD { peak[$i] } else { second[$i] });
-        };
-    }
-    macro_rules! round {
-        ($i:expr) => {
-            if BF16 {
-                rounded[$i] = Bf16::nearest(param[$i].into() as f32);
-            }
-        };
-    }
-    let lag = if BF16 { LEAD } else { 0 };
-    let steady = len.saturating_sub(lag + LEAD);
-    for i in 0..len - steady {
-        moments!(i);
-    }
-    for i in 0..lag.min(len) {
-        parameter!(i);
-    }
-    for i in 0..steady {
-        // SAFETY: by the definition of `steady`. A bounds check would force a scalar tail.
-        unsafe { std::hint::assert_unchecked(i < len && i + lag < len && i + lag + LEAD < len) };
-        round!(i);
-        parameter!(i + lag);
-        moments!(i + lag + LEAD);
-    }
-    for i in steady + lag..len {
-        parameter!(i);
-    }
-    for i in steady..len {
-        round!(i);
     }
 }

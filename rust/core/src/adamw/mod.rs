@@ -1,24 +1,37 @@
 //! AdamW: one fused kernel over any number of tensors.
 //!
-//! [`AdamW`] owns its state. [`Plan`] is the step alone, for hosts that keep the state themselves.
+//! [`AdamW`] owns its state. [`Step`] is the step alone, for hosts that keep the state themselves;
+//! [`Layout`] tells them which arrays to keep, and [`Conversion`] fills those.
 
-pub mod compact;
-mod halves;
+mod convert;
+mod elements;
+mod formats;
+mod gradients;
 mod kernel;
+mod lanes;
 mod norm;
 mod optimizer;
+mod options;
 mod overlap;
-mod plan;
+mod rule;
 mod saved;
 mod schedule;
 mod settings;
 mod slot;
 mod stage;
+mod state;
+mod step;
+mod tasks;
 mod view;
 
-pub use optimizer::{AdamW, Group, Options, Parameter};
-pub use plan::{Guards, Plan};
+pub use convert::Conversion;
+pub use gradients::Gradient;
+pub use optimizer::{AdamW, Parameter, Stepping};
+pub use options::{Group, Options};
+pub use rule::Rule;
 pub use schedule::{Decay, Schedule};
-pub use settings::{Moments, Overrides, Settings};
-pub use slot::{Slot, StateField};
-pub use view::{Dtype, View, shape_text};
+pub use settings::{Overrides, Settings};
+pub use slot::Entry;
+pub use state::{Array, Field, Layout, Moments};
+pub use step::{Guards, Step};
+pub use view::{Dtype, Shaped, View, shape_text};

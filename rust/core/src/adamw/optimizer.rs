@@ -4,9 +4,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Dtype, Guards, Moments, Overrides, Plan, Schedule, Settings, Slot, StateField, View, shape_text,
-};
+use super::gradients::Gradient;
+use super::options::{Group, Options};
+use super::rule::Rule;
+use super::slot::Entry;
+use super::state::{Array, Layout};
+use super::step::Step;
+use super::view::{Dtype, Shaped, View, same_shape};
 use crate::Result;
 use crate::error::ensure;
 use crate::runtime::memory::{Aligned, CACHE_LINE};
@@ -14,70 +18,37 @@ use crate::runtime::memory::{Aligned, CACHE_LINE};
 /// What the optimizer knows of a parameter between steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
+    /// For matching saved state, and for error messages.
     pub name: Option<String>,
+    /// The sizes of its dimensions.
     pub shape: Vec<usize>,
+    /// The type of its values.
     pub dtype: Dtype,
+    /// The number of its group.
     pub group: usize,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Group {
-    pub overrides: Overrides,
-    pub amsgrad: bool,
-    pub moments: Moments,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Options {
-    pub settings: Settings,
-    pub groups: Vec<Group>,
-    pub schedule: Schedule,
-    pub max_grad_norm: Option<f64>,
-    pub check_finite: bool,
-}
-
-impl Options {
-    /// One group, full moments, no schedule and no clipping.
-    pub fn new(settings: Settings) -> Self {
-        let group =
-            Group { overrides: Overrides::default(), amsgrad: false, moments: Moments::Full };
-        Self {
-            settings,
-            groups: vec![group],
-            schedule: Schedule::default(),
-            max_grad_norm: None,
-            check_finite: true,
-        }
-    }
-
-    fn guards(&self) -> Guards {
-        Guards {
-            check_finite: self.check_finite,
-            max_grad_norm: self.max_grad_norm,
-            known_norm: None,
-        }
-    }
-
-    /// Also turns an infinite `max_grad_norm`, which JSON cannot hold, into the largest finite one.
-    pub(super) fn validated(mut self) -> Result<Self> {
-        self.settings.validate()?;
-        self.groups
-            .iter()
-            .try_for_each(|group| group.overrides.apply(&self.settings).validate())?;
-        self.schedule.validate()?;
-        self.schedule.factor(0)?;
-        self.guards().validate()?;
-        self.max_grad_norm = self.max_grad_norm.map(|limit| limit.min(f64::MAX));
-        Ok(self)
-    }
 }
 
 /// Where one array of state lies in the arena.
 pub(super) struct StateArray {
-    pub field: StateField,
+    pub array: Array,
     pub bytes: Range<usize>,
 }
 
+impl StateArray {
+    /// `arena` is the arena's start.
+    #[inline(always)]
+    pub fn view(&self, arena: *mut u8) -> View {
+        let dtype = self.array.dtype;
+        View::dense(
+            arena.wrapping_add(self.bytes.start),
+            dtype,
+            self.bytes.len() >> dtype.size().ilog2(),
+        )
+    }
+}
+
+/// AdamW over parameters that the caller owns and hands in at each step.
+///
 /// ```
 /// use ferrostep_core::adamw::{AdamW, Options};
 /// use ferrostep_core::records::TrainingConfig;
@@ -98,7 +69,7 @@ pub struct AdamW {
     pub(super) arrays: Vec<Vec<StateArray>>,
     /// All state in one allocation, so that small tensors share huge pages too.
     pub(super) arena: Aligned<u8>,
-    plan: Plan,
+    step: Step,
 }
 
 impl Parameter {
@@ -113,6 +84,7 @@ pub(super) fn label(parameters: &[Parameter], index: usize) -> String {
 }
 
 impl AdamW {
+    /// With zero moments.
     pub fn new(parameters: Vec<Parameter>, options: Options) -> Result<Self> {
         crate::runtime::check_environment()?;
         ensure!(!parameters.is_empty(), "there are no parameters to optimize");
@@ -124,10 +96,9 @@ impl AdamW {
                 "there is no group {}",
                 parameter.group
             );
-            let (group, len) = (&options.groups[parameter.group], parameter.shape.iter().product());
-            let place = |field: StateField| {
-                let len = field.own_shape(len).map_or(len, |shape| shape[0] * shape[1]);
-                let size = len * field.dtype(parameter.dtype).size();
+            let place = |array: Array| {
+                let size =
+                    array.shape(&parameter.shape).iter().product::<usize>() * array.dtype.size();
                 // Arrays a power of two apart compete for the same cache sets and memory banks.
                 let stagger = match size {
                     ..4096 => 0,
@@ -137,16 +108,13 @@ impl AdamW {
                 let start = end.next_multiple_of(CACHE_LINE)
                     + if size.is_multiple_of(2048) { stagger } else { 0 };
                 end = start + size;
-                StateArray { field, bytes: start..end }
+                StateArray { array, bytes: start..end }
             };
-            arrays.push(
-                StateField::needed(parameter.dtype, group.moments, group.amsgrad)
-                    .map(place)
-                    .collect(),
-            );
+            let layout = options.groups[parameter.group].layout(parameter.dtype);
+            arrays.push(layout.arrays(&parameter.shape).map(place).collect());
         }
         let (counts, arena) = (vec![0; parameters.len()], Aligned::zeroed(end)?);
-        Ok(Self { parameters, options, steps: 0, counts, arrays, arena, plan: Plan::default() })
+        Ok(Self { parameters, options, steps: 0, counts, arrays, arena, step: Step::default() })
     }
 
     /// For [`step_slices`](Self::step_slices) on f32 slices of these lengths.
@@ -156,23 +124,22 @@ impl AdamW {
         Self::new(lengths.iter().map(parameter).collect(), options)
     }
 
+    /// In the order that they were given.
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
     }
 
-    /// How error messages name a parameter.
-    pub fn label(&self, index: usize) -> String {
-        label(&self.parameters, index)
-    }
-
+    /// As they are now.
     pub fn options(&self) -> &Options {
         &self.options
     }
 
+    /// How many steps have been taken or skipped.
     pub fn steps(&self) -> u64 {
         self.steps
     }
 
+    /// The memory that the state takes.
     pub fn state_bytes(&self) -> usize {
         self.arrays.iter().flatten().map(|array| array.bytes.len()).sum()
     }
@@ -186,7 +153,8 @@ impl AdamW {
     pub(super) fn compatible(&self, options: Options) -> Result<Options> {
         let layout = |options: &Options| -> Vec<_> {
             let describe = |group: &Group| {
-                format!("moments={}, amsgrad={}", group.moments.name(), group.amsgrad)
+                let Group { moments, amsgrad, lazy, .. } = group;
+                format!("moments={}, amsgrad={amsgrad}, lazy={lazy}", moments.name())
             };
             options.groups.iter().map(describe).collect()
         };
@@ -195,79 +163,15 @@ impl AdamW {
         options.validated()
     }
 
-    /// Starts a step. Add each parameter that has a gradient with [`add`](Self::add).
-    pub fn begin(&mut self) {
-        self.plan.slots.clear();
+    pub(super) fn layout(&self, parameter: &Parameter) -> Layout {
+        self.options.groups[parameter.group].layout(parameter.dtype)
     }
 
-    /// Adds parameter `index`, after any with a lower number. Each view comes with its shape.
-    #[inline]
-    pub fn add(
-        &mut self,
-        index: usize,
-        param: (View, &[usize]),
-        grad: (View, &[usize]),
-    ) -> Result<()> {
-        assert!(self.plan.slots.last().is_none_or(|slot| slot.id < index));
-        let Parameter { shape, dtype, group, .. } = &self.parameters[index];
-        let name = || label(&self.parameters, index);
-        ensure!(
-            param.1 == shape && param.0.dtype == *dtype,
-            "{} has changed shape or type since the optimizer was made",
-            name()
-        );
-        ensure!(
-            grad.1 == shape,
-            "{} has shape {} but its gradient has shape {}",
-            name(),
-            shape_text(shape),
-            shape_text(grad.1)
-        );
-        let group = &self.options.groups[*group];
-        let mut settings = group.overrides.apply(&self.options.settings);
-        settings.learning_rate *= self.options.schedule.factor(self.steps)?;
-        let (arena, arrays) = (self.arena.as_mut_ptr(), &self.arrays[index]);
-        let state = |field: StateField| {
-            let bytes =
-                &arrays.iter().find(|array| array.field == field).expect("laid out in new").bytes;
-            let dtype = field.dtype(*dtype);
-            Ok(View::dense(
-                arena.wrapping_add(bytes.start),
-                dtype,
-                bytes.len() >> dtype.size().ilog2(),
-            ))
-        };
-        let step = self.counts[index].saturating_add(1);
-        let slot = Slot::new(
-            index,
-            (param.0, grad.0),
-            (group.moments, group.amsgrad),
-            (settings, step),
-            state,
-        );
-        self.plan.slots.push(slot.map_err(|error| error.within(name()))?);
-        Ok(())
-    }
-
-    /// See [`Plan::is_long`].
-    pub fn is_long(&self) -> bool {
-        self.plan.is_long()
-    }
-
-    /// Updates what was added, or fails having changed nothing. Returns the norm when clipping.
-    ///
-    /// # Safety
-    /// The views added since [`begin`](Self::begin) must be live, and the parameters writable.
-    pub unsafe fn finish(&mut self) -> Result<Option<f64>> {
-        let name = |index| label(&self.parameters, index);
-        self.plan.check_slots(false, &name)?;
-        // SAFETY: the caller's promise and the check above; the state's arrays are disjoint and private.
-        let norm = unsafe { self.plan.run(self.options.guards(), &name) }?;
-        for slot in &self.plan.slots {
-            self.counts[slot.id] = slot.step;
-        }
-        self.steps = self.steps.saturating_add(1);
-        Ok(norm)
+    /// Starts a step, to which each parameter that has a gradient is then added.
+    pub fn begin(&mut self, rule: Rule) -> Result<Stepping<'_>> {
+        self.step.clear();
+        let rate_factor = self.options.schedule.factor(self.steps)?;
+        Ok(Stepping { arena: self.arena.as_mut_ptr(), rule, rate_factor, next: 0, optimizer: self })
     }
 
     /// Moves the schedule on, and nothing else.
@@ -286,13 +190,80 @@ impl AdamW {
             params.len() == count && grads.len() == count,
             "expected {count} parameters and gradients"
         );
-        self.begin();
+        let mut step = self.begin(Rule::AdamW)?;
         for (index, (param, grad)) in params.iter_mut().zip(grads).enumerate() {
-            let param_view = View::dense(param.as_mut_ptr().cast(), Dtype::F32, param.len());
-            let grad_view = View::dense(grad.as_ptr().cast_mut().cast(), Dtype::F32, grad.len());
-            self.add(index, (param_view, &[param.len()]), (grad_view, &[grad.len()]))?;
+            let shapes = ([param.len()], [grad.len()]);
+            let param = View::dense(param.as_mut_ptr().cast(), Dtype::F32, param.len());
+            let grad = View::dense(grad.as_ptr().cast_mut().cast(), Dtype::F32, grad.len());
+            let grad = Gradient::Dense(Shaped { view: grad, shape: &shapes.1 });
+            step.add(index, Shaped { view: param, shape: &shapes.0 }, grad)?;
         }
         // SAFETY: the slices are borrowed for this whole call, the parameters mutably.
-        unsafe { self.finish() }
+        unsafe { step.finish() }
+    }
+}
+
+/// A step of an [`AdamW`] that is being put together.
+pub struct Stepping<'a> {
+    optimizer: &'a mut AdamW,
+    /// Taken once: borrowing the arena anew would invalidate the views of earlier parameters.
+    arena: *mut u8,
+    rule: Rule,
+    rate_factor: f64,
+    next: usize,
+}
+
+// SAFETY: the pointer is into the optimizer, which is borrowed exclusively and may be sent.
+unsafe impl Send for Stepping<'_> {}
+
+impl Stepping<'_> {
+    /// How error messages name a parameter.
+    pub fn label(&self, index: usize) -> String {
+        label(&self.optimizer.parameters, index)
+    }
+
+    /// Adds parameter `index`, after any with a lower number.
+    #[inline(always)]
+    pub fn add(&mut self, index: usize, param: Shaped, grad: Gradient) -> Result<()> {
+        assert!(index >= std::mem::replace(&mut self.next, index + 1));
+        let AdamW { parameters, options, counts, arrays, step, .. } = &mut *self.optimizer;
+        let Parameter { shape, dtype, group, .. } = &parameters[index];
+        ensure!(
+            same_shape(param.shape, shape) && param.view.dtype == *dtype,
+            "{} has changed shape or type since the optimizer was made",
+            label(parameters, index)
+        );
+        let group = &options.groups[*group];
+        let mut settings = group.overrides.apply(&options.settings);
+        settings.learning_rate *= self.rate_factor;
+        let (layout, count) = (group.layout(*dtype), counts[index].saturating_add(1));
+        let entry = Entry { id: index, param, grad, layout, rule: self.rule, settings, count };
+        let mut laid_out = arrays[index].iter();
+        let state = |_| {
+            let next = laid_out.next().expect("laid out in the same order");
+            Ok(Shaped { view: next.view(self.arena), shape: next.array.shape(shape) })
+        };
+        step.add(entry, state).map_err(|error| error.within(label(parameters, index)))
+    }
+
+    /// See [`Step::is_long`].
+    pub fn is_long(&self) -> bool {
+        self.optimizer.step.is_long()
+    }
+
+    /// Updates what was added, or fails having changed nothing. Returns the norm when clipping.
+    ///
+    /// # Safety
+    /// The views that were added must be live, and the parameters writable.
+    pub unsafe fn finish(self) -> Result<Option<f64>> {
+        let AdamW { parameters, options, steps, counts, step, .. } = self.optimizer;
+        let name = |index| label(parameters, index);
+        step.check_overlap(false, &name)?;
+        // SAFETY: the caller's promise and the check above; the state's arrays are disjoint and private.
+        let norm = unsafe { step.run(options.guards(), &name) }?;
+        step.counts().for_each(|(index, count)| counts[index] = count);
+        step.clear();
+        *steps = steps.saturating_add(1);
+        Ok(norm)
     }
 }

@@ -1,6 +1,6 @@
 //! Exact tests for shared memory. Interleaved slices of one buffer share none.
 
-use super::View;
+use super::view::View;
 
 /// The address of every element, in order. The slow answer, for layouts that no rule settles.
 fn addresses(view: &View) -> Vec<usize> {
@@ -82,7 +82,7 @@ impl<Key: Copy> Span<Key> {
         {
             return Some((span.key, span.key));
         }
-        spans.sort_unstable_by_key(|span| span.start);
+        spans.sort_by_key(|span| span.start);
         let mut rest = &mut spans[..];
         while let Some(first) = rest.first() {
             let mut end = first.end;

@@ -2,11 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::optimizer::{StateArray, label};
-use super::{AdamW, Dtype, Options, Parameter, shape_text};
+use super::convert::Conversion;
+use super::optimizer::{AdamW, Parameter, StateArray, label};
+use super::options::Options;
+use super::state::Field;
+use super::view::{Dtype, Shaped, View, shape_text};
 use crate::Result;
-use crate::error::ensure;
-use crate::runtime::parallel;
+use crate::error::{ensure, invalid};
 use crate::storage::{Archive, Format, Tensor};
 
 #[derive(Serialize, Deserialize)]
@@ -26,19 +28,32 @@ impl From<Dtype> for safetensors::Dtype {
             Dtype::F16 => Self::F16,
             Dtype::I8 => Self::I8,
             Dtype::U8 => Self::U8,
+            Dtype::I16 => Self::I16,
+            Dtype::I32 => Self::I32,
+            Dtype::I64 => Self::I64,
         }
     }
 }
 
-/// The name, type and shape under which an array of parameter `index` is stored.
-fn entry(
-    index: usize,
-    parameter: &Parameter,
-    array: &StateArray,
-) -> (String, safetensors::Dtype, Vec<usize>) {
-    let own_shape = array.field.own_shape(parameter.shape.iter().product());
-    let shape = own_shape.map_or_else(|| parameter.shape.clone(), Vec::from);
-    (format!("{index}.{}", array.field.name()), array.field.dtype(parameter.dtype).into(), shape)
+/// The name under which an array of parameter `index` is stored.
+fn key(index: usize, field: Field) -> String {
+    format!("{index}.{}", field.name())
+}
+
+/// A stored array, to be read only.
+fn stored<'a>(archive: &'a Archive, index: usize, field: Field) -> Result<Option<Shaped<'a>>> {
+    let Some(Tensor { dtype, shape, bytes }) = archive.tensors.get(&key(index, field)) else {
+        return Ok(None);
+    };
+    let ours = Dtype::ALL.iter().find(|&&ours| safetensors::Dtype::from(ours) == *dtype);
+    let dtype = *ours.ok_or_else(|| invalid!("{} is {dtype}", field.name()))?;
+    let size = shape.iter().try_fold(dtype.size(), |size, &len| size.checked_mul(len));
+    ensure!(size == Some(bytes.len()), "{} does not have its shape's size", field.name());
+    let axis = (bytes.len() / dtype.size(), dtype.size() as isize);
+    Ok(Some(Shaped {
+        view: View::new(bytes.as_ptr().cast_mut(), dtype, [axis].into_iter()),
+        shape,
+    }))
 }
 
 impl AdamW {
@@ -52,21 +67,21 @@ impl AdamW {
         };
         let mut archive = Archive::new(Format::Optimizer, &content);
         for (index, (parameter, arrays)) in self.parameters.iter().zip(&self.arrays).enumerate() {
-            for array in arrays {
-                let (name, dtype, shape) = entry(index, parameter, array);
-                archive.tensors.insert(
-                    name,
-                    Tensor { dtype, shape, bytes: self.arena[array.bytes.clone()].into() },
-                );
+            for StateArray { array, bytes } in arrays {
+                let (dtype, shape) = (array.dtype.into(), array.shape(&parameter.shape).into());
+                let bytes = self.arena[bytes.clone()].into();
+                archive.tensors.insert(key(index, array.field), Tensor { dtype, shape, bytes });
             }
         }
         archive
     }
 
     /// Takes over saved state, or fails having changed nothing. Named parameters match by name.
+    ///
+    /// `check_finite`, and each group's `moments` and `lazy`, stay; the state is converted to them.
     pub fn restore(&mut self, archive: &Archive) -> Result<()> {
         archive.expect(Format::Optimizer)?;
-        let saved: Content = archive.content()?;
+        let mut saved: Content = archive.content()?;
         let (ours, theirs) = (self.parameters.len(), saved.parameters.len());
         ensure!(
             ours == theirs,
@@ -77,20 +92,23 @@ impl AdamW {
             "the state has {} counters for {ours} parameters",
             saved.counts.len()
         );
+        for (theirs, ours) in saved.options.groups.iter_mut().zip(&self.options.groups) {
+            (theirs.moments, theirs.lazy) = (ours.moments, ours.lazy);
+        }
         let options =
             self.compatible(Options { check_finite: self.options.check_finite, ..saved.options })?;
         let by_name: std::collections::HashMap<_, _> = (0..)
             .zip(&saved.parameters)
             .filter_map(|(at, old)| Some((old.name.as_ref()?, at)))
             .collect();
-        let (mut counts, mut copies) = (Vec::new(), Vec::new());
+        let (mut counts, mut conversions) = (Vec::new(), Vec::new());
         for (index, parameter) in self.parameters.iter().enumerate() {
             let name = || label(&self.parameters, index);
             let at = match &parameter.name {
                 Some(name) if !by_name.is_empty() => by_name.get(name).copied(),
                 _ => Some(index),
             };
-            let at = at.ok_or_else(|| crate::error::invalid!("the state has no {}", name()))?;
+            let at = at.ok_or_else(|| invalid!("the state has no {}", name()))?;
             let old = &saved.parameters[at];
             let describe = |p: &Parameter| {
                 format!("shape {}, {}, group {}", shape_text(&p.shape), p.dtype.name(), p.group)
@@ -104,13 +122,19 @@ impl AdamW {
                 describe(old)
             );
             counts.push(saved.counts[at]);
-            for array in &self.arrays[index] {
-                let (name, dtype, shape) = entry(at, parameter, array);
-                copies.push((array.bytes.clone(), archive.tensor(&name, dtype, &shape)?));
+            let arrays = |field| stored(archive, at, field);
+            let conversion = Conversion::new(self.layout(parameter), &parameter.shape, arrays)
+                .map_err(|error| error.within(name()))?;
+            if let Some(field) = conversion.lacking() {
+                return Err(invalid!("{}: {} is missing", name(), field.name()));
             }
+            conversions.push(conversion);
         }
-        for (place, bytes) in copies {
-            parallel::copy(&mut self.arena[place], bytes);
+        let arena = self.arena.as_mut_ptr();
+        for (conversion, arrays) in conversions.iter().zip(&self.arrays) {
+            let find = |field| arrays.iter().find(|placed| placed.array.field == field);
+            // SAFETY: the archive is borrowed, and the arena has each array of this layout.
+            unsafe { conversion.write(|field| find(field).expect("laid out in new").view(arena)) };
         }
         (self.options, self.steps, self.counts) = (options, saved.steps, counts);
         Ok(())

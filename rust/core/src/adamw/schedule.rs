@@ -1,3 +1,5 @@
+//! Learning-rate schedules.
+
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -6,8 +8,11 @@ use crate::error::{choice, ensure, invalid};
 choice! {
     /// How the learning rate falls after the warm-up.
     Decay for "decay" {
+        /// It stays.
         Constant = "constant",
+        /// In a straight line.
         Linear = "linear",
+        /// Along half a cosine wave.
         Cosine = "cosine",
     }
 }
@@ -15,10 +20,13 @@ choice! {
 /// A factor on the learning rate: a linear rise to 1, then a decay to `final_factor`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Schedule {
+    /// How many steps the rise takes.
     pub warmup_steps: u64,
+    /// The shape of the fall.
     pub decay: Decay,
     /// Where the decay ends. Trainers fill in the length of the run.
     pub total_steps: Option<u64>,
+    /// The factor from `total_steps` on.
     pub final_factor: f64,
 }
 
@@ -29,6 +37,7 @@ impl Default for Schedule {
 }
 
 impl Schedule {
+    /// Refuses a factor or a length that makes no sense.
     pub fn validate(&self) -> Result<()> {
         let (warmup, last) = (self.warmup_steps, self.final_factor);
         ensure!((0.0..=1.0).contains(&last), "final_factor must be from 0 to 1, got {last}");

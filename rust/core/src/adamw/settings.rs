@@ -1,27 +1,25 @@
+//! The hyperparameters.
+
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::error::{choice, ensure, invalid};
+use crate::error::{ensure, invalid};
 use crate::records::TrainingConfig;
-
-choice! {
-    /// How the two moments are stored.
-    Moments for "moments" {
-        /// In the precision of the arithmetic.
-        Full = "full",
-        /// As block-scaled bytes.
-        Compact = "8bit",
-    }
-}
 
 /// The hyperparameters of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
+    /// The size of a step.
     pub learning_rate: f64,
+    /// The share of a parameter that a step of size 1 takes away.
     pub weight_decay: f64,
+    /// How much of the first moment a step keeps.
     pub beta1: f64,
+    /// How much of the second moment a step keeps.
     pub beta2: f64,
+    /// Added to the root of the second moment.
     pub eps: f64,
+    /// Whether to climb the gradient.
     pub maximize: bool,
 }
 
@@ -45,6 +43,14 @@ impl Settings {
         })
     }
 
+    /// Whether the rule can follow these. Beyond what `validate` allows, it can follow a negative
+    /// rate or decay, such as a schedule's rounding gives.
+    pub fn suit_the_rule(&self) -> bool {
+        let (learning_rate, weight_decay) = (self.learning_rate.abs(), self.weight_decay.abs());
+        Self { learning_rate, weight_decay, ..*self }.validate().is_ok()
+    }
+
+    /// Refuses a number that is out of its range.
     pub fn validate(&self) -> Result<()> {
         for (name, value) in [
             ("learning_rate", self.learning_rate),
@@ -68,6 +74,7 @@ impl Settings {
 
 /// The settings in which a group differs from its optimizer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the fields are those of `Settings`")]
 pub struct Overrides {
     pub learning_rate: Option<f64>,
     pub weight_decay: Option<f64>,
@@ -78,6 +85,7 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    /// `base` with these in place of its own.
     pub fn apply(&self, base: &Settings) -> Settings {
         Settings {
             learning_rate: self.learning_rate.unwrap_or(base.learning_rate),

@@ -1,86 +1,84 @@
-//! One parameter's part in a step: brings any layout and storage to the kernel.
+//! One parameter's part in a step: brings any memory layout and any gradient to the kernel.
 
 use std::ops::Range;
+use std::ptr::null_mut;
 
-use super::halves::Bf16;
-use super::kernel::{self, Coefficients, Input, Real};
-use super::stage::{BLOCK, Stage, blocks};
-use super::{Dtype, Moments, Settings, View, compact, halves};
-use crate::error::choice;
-use crate::runtime::simd;
+use super::gradients::{self, Gradient, Rows};
+use super::kernel::{Kernel, Run, Update};
+use super::lanes::Real;
+use super::norm;
+use super::rule::Rule;
+use super::settings::Settings;
+use super::stage::{BLOCK, PIECE, Stage, blocks};
+use super::state::{Array, Blocks, Layout, Places};
+use super::view::{Dtype, Shaped, View};
+use crate::error::ensure;
+use crate::runtime::memory::{self, CACHE_LINE};
 use crate::{Error, Result};
 
-choice! {
-    /// An array of a parameter's state, by its name in a state dict.
-    StateField for "state field" {
-        First = "exp_avg",
-        Second = "exp_avg_sq",
-        FirstCodes = "exp_avg_codes",
-        SecondCodes = "exp_avg_sq_codes",
-        Scales = "block_scales",
-        /// AMSGrad's running maximum.
-        Peak = "max_exp_avg_sq",
-        /// The f32 value of a half-precision parameter.
-        Master = "master",
-    }
+/// A parameter that takes part in a step.
+pub struct Entry<'a> {
+    /// The caller's number for it, for error messages.
+    pub id: usize,
+    /// Its values, which the step changes.
+    pub param: Shaped<'a>,
+    /// Its gradient, which is only read.
+    pub grad: Gradient<'a>,
+    /// What its state is made of.
+    pub layout: Layout,
+    /// The rule that it follows.
+    pub rule: Rule,
+    /// The hyperparameters, with any schedule applied.
+    pub settings: Settings,
+    /// The number of this update, from 1.
+    pub count: u64,
 }
 
-impl StateField {
-    /// The arrays that a parameter needs. All start as zeros.
-    pub fn needed(param: Dtype, moments: Moments, amsgrad: bool) -> impl Iterator<Item = Self> {
-        let moments: &[Self] = match moments {
-            Moments::Full => &[Self::First, Self::Second],
-            Moments::Compact => &[Self::FirstCodes, Self::SecondCodes, Self::Scales],
-        };
-        moments
-            .iter()
-            .copied()
-            .chain(amsgrad.then_some(Self::Peak))
-            .chain(param.is_half().then_some(Self::Master))
-    }
-
-    pub fn dtype(self, param: Dtype) -> Dtype {
-        match self {
-            Self::FirstCodes => Dtype::I8,
-            Self::SecondCodes => Dtype::U8,
-            Self::Scales => Dtype::F32,
-            _ => param.arithmetic(),
-        }
-    }
-
-    /// The array's shape, where it is not the parameter's.
-    pub fn own_shape(self, param_len: usize) -> Option<[usize; 2]> {
-        (self == Self::Scales).then(|| [compact::blocks(param_len), 3])
-    }
+/// An entry that has been checked, with its state.
+pub(super) struct Slot {
+    pub id: usize,
+    pub param: View,
+    /// With `rows`, the values for those.
+    pub grad: View,
+    rows: Option<Box<Rows>>,
+    lazy: bool,
+    pub state: Places<View>,
+    /// For a format whose second array has one element for each block.
+    blocks: Option<Blocks>,
+    kernel: Kernel,
+    pub rule: Rule,
+    pub settings: Settings,
+    pub count: u64,
 }
 
-/// A parameter, its gradient and its state.
-pub struct Slot {
-    /// The caller's number for the parameter, for error messages.
-    pub(super) id: usize,
-    pub(super) param: View,
-    pub(super) grad: View,
-    first: View,
-    second: View,
-    scales: Option<View>,
-    peak: Option<View>,
-    master: Option<View>,
-    pub(super) settings: Settings,
-    pub(super) step: u64,
+/// How many rows ahead a lazy step asks for memory, and for how many values of each.
+const PREFETCH: (usize, usize) = (4, 128);
+
+#[inline(always)]
+fn fetch<'a>(
+    array: Option<Array>,
+    shape: &[usize],
+    state: &mut impl FnMut(Array) -> Result<Shaped<'a>>,
+) -> Result<Option<View>> {
+    let Some(array) = array else { return Ok(None) };
+    let given = state(array)?;
+    ensure!(array.admits(&given, shape), "its {} does not fit it", array.field.name());
+    Ok(Some(given.view))
 }
 
 impl Slot {
-    /// `state` is asked for each [`StateField::needed`] array.
-    #[inline]
-    pub fn new(
-        id: usize,
-        (param, grad): (View, View),
-        (moments, amsgrad): (Moments, bool),
-        (settings, step): (Settings, u64),
-        mut state: impl FnMut(StateField) -> Result<View>,
+    #[inline(always)]
+    pub fn new<'a>(
+        entry: Entry,
+        mut state: impl FnMut(Array) -> Result<Shaped<'a>>,
     ) -> Result<Self> {
+        let Entry {
+            id, param: Shaped { view: param, shape }, layout, rule, settings, count, ..
+        } = entry;
+        assert_eq!((param.len, param.dtype), (shape.iter().product(), layout.dtype));
+        let (grad, rows) = entry.grad.checked(shape)?;
         let (ours, theirs) = (param.dtype, grad.dtype);
-        if ours.size() == 1 {
+        if !ours.is_float() {
             return Err(Error::Type(format!("cannot optimize {} values", ours.name())));
         }
         if theirs != ours && theirs != ours.arithmetic() {
@@ -89,180 +87,242 @@ impl Slot {
                 "the gradient is {theirs} but the parameter is {ours}"
             )));
         }
-        assert_eq!(param.len, grad.len);
-        let mut fetch = |field: StateField| {
-            let view = state(field)?;
-            let len = field.own_shape(param.len).map_or(param.len, |shape| shape[0] * shape[1]);
-            if view.dtype != field.dtype(ours) || view.len != len {
-                return Err(Error::Value(format!("{} does not fit the parameter", field.name())));
-            }
-            Ok(view)
-        };
-        let (first, second, scales) = match moments {
-            Moments::Full => (fetch(StateField::First)?, fetch(StateField::Second)?, None),
-            Moments::Compact => (
-                fetch(StateField::FirstCodes)?,
-                fetch(StateField::SecondCodes)?,
-                Some(fetch(StateField::Scales)?),
-            ),
-        };
-        let peak = amsgrad.then(|| fetch(StateField::Peak)).transpose()?;
-        let master = ours.is_half().then(|| fetch(StateField::Master)).transpose()?;
-        Ok(Self { id, param, grad, first, second, scales, peak, master, settings, step })
+        let ([first, second, peak, master], kernel) = layout.describe(shape);
+        let blocks =
+            second.and_then(|array| array.own_shape).map(|_| Blocks::new(shape, layout.lazy));
+        // Spelt out, so that the views stay in registers: this runs for each tensor of each step.
+        let views = [
+            fetch(first, shape, &mut state)?,
+            fetch(second, shape, &mut state)?,
+            fetch(peak, shape, &mut state)?,
+            fetch(master, shape, &mut state)?,
+        ];
+        if let (Some(blocks), Some(rows), true) = (blocks, &rows, layout.lazy) {
+            ensure!(rows.width == blocks.run, "these moments need a gradient of whole rows");
+        }
+        let lazy = layout.lazy;
+        Ok(Self {
+            id,
+            param,
+            grad,
+            rows,
+            lazy,
+            state: views,
+            blocks,
+            kernel,
+            rule,
+            settings,
+            count,
+        })
     }
 
-    /// The number of this update, from 1.
-    pub fn step(&self) -> u64 {
-        self.step
+    fn state(&self) -> impl Iterator<Item = &View> {
+        self.state.iter().flatten()
     }
 
-    pub(super) fn state(&self) -> impl Iterator<Item = &View> {
-        let optional = [&self.scales, &self.peak, &self.master];
-        [&self.first, &self.second].into_iter().chain(optional.into_iter().flatten())
+    /// Adds up a sparse gradient's repeated rows. It must come before anything reads the gradient.
+    ///
+    /// # Safety
+    /// The gradient must be live. Call it once.
+    pub unsafe fn add_up_rows(&mut self) -> Result<()> {
+        if let Some(rows) = &mut self.rows {
+            // SAFETY: the caller's promise.
+            self.grad = unsafe { rows.add_up(&self.grad) }?;
+        }
+        Ok(())
+    }
+
+    /// The rows of a sparse gradient that stands for its dense form.
+    fn rows_to_spread(&self) -> Option<&Rows> {
+        self.rows.as_deref().filter(|_| !self.lazy)
+    }
+
+    /// How many values the step changes. The ranges below count those.
+    pub fn len(&self) -> usize {
+        if self.lazy { self.grad.len } else { self.param.len }
     }
 
     /// When every array has the same dense layout (channels-last, say), walks them in memory order.
-    /// The update is elementwise, so its bits do not change; the norm's and 8-bit blocks' would.
-    pub(super) fn use_memory_order(&mut self) {
-        if self.param.is_dense() || self.scales.is_some() {
+    /// The update is elementwise, so its bits do not change; the norm's and a block's would.
+    pub fn use_memory_order(&mut self) {
+        if self.param.is_dense() || self.blocks.is_some() || self.rows.is_some() {
             return;
         }
         let agrees = |view: &View| view.is_permuted_dense() && view.is_laid_out_like(&self.param);
         if [&self.param, &self.grad].into_iter().chain(self.state()).all(agrees) {
-            let optional = [&mut self.peak, &mut self.master].into_iter().flatten();
-            for view in [&mut self.param, &mut self.grad, &mut self.first, &mut self.second]
-                .into_iter()
-                .chain(optional)
-            {
+            let state = self.state.iter_mut().flatten();
+            for view in [&mut self.param, &mut self.grad].into_iter().chain(state) {
                 view.axes = Box::default();
             }
         }
     }
 
-    /// Updates the elements of `range`, which starts on a block boundary. With `saturate`, gradients
-    /// whose square would overflow count as the largest whose square does not.
+    /// For at most a piece of the gradient.
     ///
     /// # Safety
-    /// Every view must be live, and nothing else may use those elements of the written ones.
-    pub(super) unsafe fn update(&self, range: Range<usize>, c: &Coefficients<f64>, saturate: bool) {
-        let is_direct = !saturate
-            && self.scales.is_none()
-            && self.param.dtype != Dtype::F16
-            && [&self.param, &self.grad].into_iter().chain(self.state()).all(View::is_dense);
-        let block = if is_direct { range.len() } else { BLOCK };
-        // SAFETY: the caller's promise; `new` checked the types and lengths.
+    /// The gradient must be live, with its rows added up.
+    pub unsafe fn sum_of_squares(&self, range: &Range<usize>) -> f64 {
+        // SAFETY: the caller's promise; `new` checked the type.
         unsafe {
-            match self.grad.dtype {
-                Dtype::F64 => self.update_as::<f64>(range, block, c.rounded(), saturate),
-                Dtype::Bf16 if !saturate => simd::dispatch(
-                    #[inline(always)]
-                    || {
-                        let stage = &mut Stage::new();
-                        for range in blocks(range, block) {
-                            let grad = &*self.grad.locate::<Bf16>(&range, stage);
-                            self.update_block::<f32>(&range, grad, c.rounded());
-                        }
-                    },
-                ),
-                _ => self.update_as::<f32>(range, block, c.rounded(), saturate),
+            match self.rows_to_spread() {
+                None => norm::sum_of_squares(&self.grad, range),
+                Some(rows) => rows.with_piece(&self.grad, range, |piece| {
+                    piece.map_or(0.0, |piece| norm::sum_of_squares(piece, &(0..piece.len)))
+                }),
             }
         }
     }
 
-    /// Brings the gradient to `R`, the arithmetic type, before the kernel sees it.
+    /// The first element whose gradient is NaN or infinite, and that gradient.
     ///
     /// # Safety
-    /// As for `update`; only direct views get more than a block.
+    /// As for `sum_of_squares`.
+    pub unsafe fn first_not_finite(&self) -> Option<(usize, f64)> {
+        // SAFETY: the caller's promise.
+        let (at, value) = unsafe { norm::first_not_finite(&self.grad) }?;
+        let place = |rows: &Rows| rows.named[at / rows.width] * rows.width + at % rows.width;
+        Some((self.rows.as_deref().map_or(at, place), value))
+    }
+
+    /// Updates the values of `range`, which starts on a block. With `saturate`, gradients whose square
+    /// would overflow count as the largest whose square does not.
+    ///
+    /// # Safety
+    /// Every view must be live, with the gradient's rows added up. Calls at the same time must have
+    /// ranges that do not meet.
+    pub unsafe fn update(&self, range: Range<usize>, update: &Update, saturate: bool) {
+        let mut arrays = [&self.param, &self.grad].into_iter().chain(self.state());
+        let is_direct = !saturate && arrays.all(View::is_dense);
+        // SAFETY: the caller's promise. Below, each stretch lies within the parameter and starts on
+        // a block, and its gradient is as long.
+        let stretch = |range: Range<usize>, grad: &View, grad_start: usize| unsafe {
+            if is_direct {
+                (self.kernel)(update, &self.run_in_place(&range, grad, grad_start));
+            } else {
+                self.update_staged(range, grad, grad_start, update, saturate);
+            }
+        };
+        // A row belongs to the range that holds its first value.
+        let rows_of = |width: usize| range.start.div_ceil(width)..range.end.div_ceil(width);
+        match (self.rows.as_deref(), self.blocks) {
+            (Some(Rows { named, width, .. }), _) if self.lazy => {
+                for number in rows_of(*width) {
+                    if let Some(row) = named.get(number + PREFETCH.0).filter(|_| is_direct) {
+                        self.prefetch(row * width, PREFETCH.1.min(*width));
+                    }
+                    let start = named[number] * width;
+                    stretch(start..start + width, &self.grad, number * width);
+                }
+            }
+            (Some(rows), _) => {
+                let zeros = gradients::zeros(self.grad.dtype);
+                for piece in blocks(range, PIECE) {
+                    let work =
+                        |grad: Option<&View>| stretch(piece.clone(), grad.unwrap_or(&zeros), 0);
+                    // SAFETY: the caller's promise.
+                    unsafe { rows.with_piece(&self.grad, &piece, work) };
+                }
+            }
+            (None, Some(Blocks { run, .. })) if self.lazy => {
+                rows_of(run)
+                    .for_each(|row| stretch(row * run..(row + 1) * run, &self.grad, row * run));
+            }
+            (None, _) => stretch(range.clone(), &self.grad, range.start),
+        }
+    }
+
+    /// The elements of a place's array that the values of `range` use.
     #[inline(always)]
-    unsafe fn update_as<R: Real>(
+    fn part(&self, place: usize, range: &Range<usize>) -> Range<usize> {
+        match self.blocks {
+            Some(blocks) if place == 1 => blocks.of(range.start)..blocks.of(range.end - 1) + 1,
+            _ => range.clone(),
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, start: usize, len: usize) {
+        for view in [&self.param].into_iter().chain(self.state()) {
+            if view.len == self.param.len {
+                let (first, bytes) = (view.address(start), len * view.dtype.size());
+                let lead = first.addr() % CACHE_LINE;
+                for line in (0..lead + bytes).step_by(CACHE_LINE) {
+                    memory::prefetch(first.wrapping_add(line).wrapping_sub(lead));
+                }
+            }
+        }
+    }
+
+    /// For dense views.
+    #[inline(always)]
+    fn run_in_place(&self, range: &Range<usize>, grad: &View, grad_start: usize) -> Run {
+        let state = std::array::from_fn(|place| {
+            let address = |view: &View| view.address(self.part(place, range).start);
+            self.state[place].as_ref().map_or(null_mut(), address)
+        });
+        let (param, is_grad_half) = (self.param.address(range.start), grad.dtype.is_half());
+        Run { len: range.len(), param, grad: grad.address(grad_start), is_grad_half, state }
+    }
+
+    /// Gathers one block at a time, updates it and writes it back.
+    ///
+    /// # Safety
+    /// As for `update`.
+    #[inline(never)]
+    unsafe fn update_staged(
         &self,
         all: Range<usize>,
-        block: usize,
-        c: Coefficients<R>,
+        grad: &View,
+        grad_start: usize,
+        update: &Update,
         saturate: bool,
     ) {
-        simd::dispatch(
-            #[inline(always)]
-            || {
-                let (stages, limited) = (&mut [Stage::new(), Stage::new()], &mut Stage::new());
-                for range in blocks(all, block) {
-                    // SAFETY: the caller's promise.
-                    let mut grad = unsafe { self.grad.read::<R>(&range, stages) };
-                    if saturate {
-                        let limit =
-                            R::max_value().sqrt() / (c.gradient_scale.abs() * R::round_from(2.0));
-                        grad = limited.collect(grad.iter().map(|g| g.min(limit).max(-limit)));
-                    }
-                    // SAFETY: as above.
-                    unsafe { self.update_block(&range, grad, c) };
+        let [param_stage, grad_stage] = &mut [<Stage>::new(), Stage::new()];
+        let state_stages: &mut [Stage; 4] = &mut std::array::from_fn(|_| Stage::new());
+        for range in blocks(all.clone(), BLOCK) {
+            let (len, from) = (range.len(), grad_start + (range.start - all.start));
+            let (grad_range, scale) = (&(from..from + len), update.coefficients.gradient_scale);
+            // SAFETY: the caller's promise; `new` checked the types and lengths.
+            unsafe {
+                let values = match grad.dtype {
+                    _ if !saturate => grad.open(grad_range, grad_stage),
+                    Dtype::F64 => saturated::<f64>(grad, grad_range, scale, grad_stage),
+                    _ => saturated::<f32>(grad, grad_range, scale, grad_stage),
+                };
+                let state = std::array::from_fn(|place| {
+                    let open = |view: &View| {
+                        view.open(&self.part(place, &range), &mut state_stages[place])
+                    };
+                    self.state[place].as_ref().map_or(null_mut(), open)
+                });
+                let (param, is_grad_half) =
+                    (self.param.open(&range, param_stage), grad.dtype.is_half() && !saturate);
+                (self.kernel)(update, &Run { len, param, grad: values, is_grad_half, state });
+                self.param.close(&range, param);
+                for (view, staged) in self.state.iter().zip(state) {
+                    // An array of blocks is dense, so there is nothing to write back to it.
+                    view.iter().for_each(|view| view.close(&range, staged));
                 }
-            },
-        )
-    }
-
-    /// # Safety
-    /// As for `update_as`.
-    #[inline(always)]
-    unsafe fn update_block<R: Real>(
-        &self,
-        range: &Range<usize>,
-        grad: &[impl Input<R>],
-        c: Coefficients<R>,
-    ) {
-        let [s1, s2, s3, s4, s5, s6, s7, s8] = &mut std::array::from_fn(|_| Stage::new());
-        let scales_range = &(range.start / BLOCK * 3..range.start / BLOCK * 3 + 3);
-        // SAFETY: the caller's promise. Each view is opened once, as its own element type.
-        unsafe {
-            let values = self.master.as_ref().unwrap_or(&self.param);
-            let param = values.open::<R>(range, s1);
-            let mut rounded = self.master.as_ref().map(|_| self.param.open::<u16>(range, s2));
-            let is_f16 = self.param.dtype == Dtype::F16;
-            if let Some(rounded) = rounded.as_deref().filter(|_| is_f16) {
-                halves::follow_f16(rounded, bytemuck::cast_slice_mut(param));
-            }
-            let mut codes = None;
-            let (first, second) = match &self.scales {
-                None => (self.first.open::<R>(range, s3), self.second.open::<R>(range, s4)),
-                Some(scales) => {
-                    let (first, second, scales) = codes.insert((
-                        self.first.open::<i8>(range, s5),
-                        self.second.open::<u8>(range, s6),
-                        scales.open::<f32>(scales_range, s7),
-                    ));
-                    compact::decode(first, second, [scales[0], scales[1], scales[2]], [s3, s4])
-                }
-            };
-            let mut peak = self.peak.as_ref().map(|view| view.open::<R>(range, s8));
-
-            let as_bf16 = rounded.as_deref_mut().filter(|_| !is_f16).map(bytemuck::cast_slice_mut);
-            kernel::update(c, (param, as_bf16), grad, (first, second, peak.as_deref_mut()));
-
-            if let (Some(view), Some(peak)) = (&self.peak, peak) {
-                view.close(range, peak);
-            }
-            if let (Some(view), Some((first_codes, second_codes, scales))) = (&self.scales, codes) {
-                let (codes, eps) = ((&mut *first_codes, &mut *second_codes), c.eps.into() as f32);
-                scales.copy_from_slice(&compact::encode(
-                    (first, second),
-                    codes,
-                    range.start,
-                    self.step,
-                    eps,
-                ));
-                self.first.close(range, first_codes);
-                self.second.close(range, second_codes);
-                view.close(scales_range, scales);
-            } else {
-                self.first.close(range, first);
-                self.second.close(range, second);
-            }
-            values.close(range, param);
-            if let Some(rounded) = rounded {
-                if is_f16 {
-                    halves::narrow_f16(bytemuck::cast_slice(param), rounded);
-                }
-                self.param.close(range, rounded);
             }
         }
     }
+}
+
+/// A block of the gradient as `R`, limited so that its square is finite after scaling.
+///
+/// # Safety
+/// As for [`View::read`].
+#[cold]
+unsafe fn saturated<R: Real>(
+    grad: &View,
+    range: &Range<usize>,
+    scale: f64,
+    stage: &mut Stage,
+) -> *mut u8 {
+    let limit = R::max_value().sqrt() / (R::round_from(scale).abs() * R::round_from(2.0));
+    let limited = stage.zeros::<R>(range.len());
+    // SAFETY: the caller's promise.
+    unsafe { grad.read(range, |values| limited.copy_from_slice(values)) };
+    limited.iter_mut().for_each(|value| *value = value.min(limit).max(-limit));
+    limited.as_mut_ptr().cast()
 }

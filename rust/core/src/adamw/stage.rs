@@ -4,8 +4,10 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
-/// How many elements are converted or gathered at once; also the block of 8-bit moments.
+/// How many values the kernel holds at once, and how many share a scale in a blockwise format.
 pub(super) const BLOCK: usize = 256;
+/// How many values of a gradient are converted, or have their squares summed, at once.
+pub(super) const PIECE: usize = 16 * BLOCK;
 
 /// Cuts `all` into runs of `size` elements.
 #[inline(always)]
@@ -13,51 +15,31 @@ pub(super) fn blocks(all: Range<usize>, size: usize) -> impl Iterator<Item = Ran
     all.clone().step_by(size).map(move |start| start..all.end.min(start + size))
 }
 
-/// Room for one block of any element type.
+/// Room for `N` values of any element type.
 #[repr(align(64))]
-pub(super) struct Stage(MaybeUninit<[f64; BLOCK]>);
+pub(super) struct Stage<const N: usize = BLOCK>(MaybeUninit<[f64; N]>);
 
-impl Stage {
+impl<const N: usize> Stage<N> {
     #[inline(always)]
     pub fn new() -> Self {
         Self(MaybeUninit::uninit())
     }
 
-    /// Where `len` values, at most a block, may be written.
+    /// Where `len` values may be written.
     #[inline(always)]
     pub fn room<T>(&mut self, len: usize) -> *mut T {
-        assert!(size_of::<T>() <= size_of::<f64>() && len <= BLOCK);
+        assert!(size_of::<T>() <= size_of::<f64>() && len <= N);
         self.0.as_mut_ptr().cast()
     }
 
-    /// Holds `values`.
+    /// Holds `len` zeros.
     #[inline(always)]
-    pub fn collect<T: Copy>(&mut self, values: impl ExactSizeIterator<Item = T>) -> &mut [T] {
-        let (start, mut len) = (self.room::<T>(values.len()), 0);
-        for (index, value) in (0..BLOCK).zip(values) {
-            // SAFETY: the stage is aligned, and has room for a block.
-            unsafe { start.add(index).write(value) };
-            len = index + 1;
+    pub fn zeros<T: bytemuck::Pod>(&mut self, len: usize) -> &mut [T] {
+        let start = self.room::<T>(len);
+        // SAFETY: the stage is aligned and has the room, and zeros are a valid `Pod`.
+        unsafe {
+            start.write_bytes(0, len);
+            slice::from_raw_parts_mut(start, len)
         }
-        // SAFETY: those values have just been written.
-        unsafe { slice::from_raw_parts_mut(start, len) }
-    }
-
-    /// Holds the halves of `len` pairs, made in one loop so that they can share work.
-    #[inline(always)]
-    pub fn unzip<'a, A: Copy, B: Copy>(
-        left: &'a mut Self,
-        right: &'a mut Self,
-        len: usize,
-        mut pair: impl FnMut(usize) -> (A, B),
-    ) -> (&'a mut [A], &'a mut [B]) {
-        let (left, right) = (left.room::<A>(len), right.room::<B>(len));
-        for index in 0..len {
-            let (a, b) = pair(index);
-            // SAFETY: both stages are aligned, and have room for `len` values.
-            unsafe { (left.add(index).write(a), right.add(index).write(b)) };
-        }
-        // SAFETY: those values have just been written.
-        unsafe { (slice::from_raw_parts_mut(left, len), slice::from_raw_parts_mut(right, len)) }
     }
 }

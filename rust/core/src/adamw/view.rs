@@ -1,16 +1,19 @@
 //! Someone else's tensor: an address, an element type and a layout.
 
 use std::ops::Range;
+use std::slice;
 
 use smallvec::SmallVec;
 
-use super::halves;
-use super::kernel::Real;
-use super::stage::Stage;
-use crate::error::{choice, ensure};
+use super::formats::format::ValueFormat;
+use super::formats::master::{Bf16, F16, Mastered};
+use super::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
+use super::stage::{PIECE, Stage};
+use crate::error::choice;
 
 choice! {
-    /// An element type, by its NumPy name. The integers hold 8-bit moments.
+    /// An element type, by its NumPy name. The integers hold codes and row numbers.
+    #[allow(missing_docs, reason = "each is the type that it names")]
     Dtype for "dtype" {
         F32 = "float32",
         F64 = "float64",
@@ -18,27 +21,43 @@ choice! {
         F16 = "float16",
         I8 = "int8",
         U8 = "uint8",
+        I16 = "int16",
+        I32 = "int32",
+        I64 = "int64",
     }
 }
 
 impl Dtype {
+    /// In bytes.
     pub fn size(self) -> usize {
         match self {
-            Self::F64 => 8,
-            Self::F32 => 4,
-            Self::Bf16 | Self::F16 => 2,
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::Bf16 | Self::F16 | Self::I16 => 2,
             Self::I8 | Self::U8 => 1,
         }
     }
 
+    /// Whether it is float16 or bfloat16.
     pub fn is_half(self) -> bool {
-        self.size() == 2
+        matches!(self, Self::Bf16 | Self::F16)
+    }
+
+    /// Whether parameters and gradients may have this type.
+    pub fn is_float(self) -> bool {
+        self.is_half() || matches!(self, Self::F32 | Self::F64)
     }
 
     /// The type in which parameters of this type are updated.
     pub fn arithmetic(self) -> Self {
         if self == Self::F64 { self } else { Self::F32 }
     }
+}
+
+/// `==` would call `memcmp`, which takes longer than a shape does.
+#[inline(always)]
+pub(super) fn same_shape(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
 }
 
 /// A shape as Python prints it.
@@ -59,9 +78,19 @@ pub(super) struct Axis {
 pub struct View {
     pub(super) start: *mut u8,
     pub(super) len: usize,
+    /// The type of its elements.
     pub dtype: Dtype,
     /// Innermost first. Empty when the elements lie in order, aligned and with no gaps.
     pub(super) axes: Box<[Axis]>,
+}
+
+/// A view with the shape that its owner sees.
+#[derive(Clone, Debug)]
+pub struct Shaped<'a> {
+    /// Where the elements are.
+    pub view: View,
+    /// The sizes of the dimensions, whose product is the view's length.
+    pub shape: &'a [usize],
 }
 
 // SAFETY: a view only describes memory; every function that touches it is unsafe.
@@ -71,13 +100,30 @@ unsafe impl Sync for View {}
 
 impl View {
     /// `len` aligned elements side by side.
+    #[inline(always)]
     pub fn dense(start: *mut u8, dtype: Dtype, len: usize) -> Self {
         Self { start, len, dtype, axes: Box::default() }
     }
 
     /// `axes` gives each dimension's length and stride in bytes, outermost first.
-    #[inline]
+    #[inline(always)]
     pub fn new(
+        start: *mut u8,
+        dtype: Dtype,
+        axes: impl DoubleEndedIterator<Item = (usize, isize)> + Clone,
+    ) -> Self {
+        let size = dtype.size();
+        let in_order = axes.clone().try_rfold(1, |inner, (len, stride)| {
+            (len == 1 || stride == (inner * size) as isize).then_some(inner * len)
+        });
+        match in_order {
+            Some(len) if start.addr() & (size - 1) == 0 => Self::dense(start, dtype, len),
+            _ => Self::strided(start, dtype, axes),
+        }
+    }
+
+    #[inline(never)]
+    fn strided(
         start: *mut u8,
         dtype: Dtype,
         axes: impl DoubleEndedIterator<Item = (usize, isize)>,
@@ -91,45 +137,21 @@ impl View {
                 _ => merged.push(Axis { len, stride }),
             }
         }
-        let whole = Axis { len: total, stride: dtype.size() as isize };
         if merged.is_empty() {
-            merged.push(whole);
+            merged.push(Axis { len: total, stride: dtype.size() as isize });
         }
-        if total == 0 || (merged[..] == [whole] && start.addr() & (dtype.size() - 1) == 0) {
+        if total == 0 {
             return Self::dense(start, dtype, total);
         }
         Self { start, len: total, dtype, axes: merged[..].into() }
     }
 
-    /// A step counter that is kept, as torch keeps it, in a tensor of one float.
-    ///
-    /// # Safety
-    /// The view must be live.
-    pub unsafe fn read_count(&self) -> crate::Result<u64> {
-        // SAFETY: the caller's promise; each arm reads the one element as its own type.
-        let count = unsafe {
-            match (self.len, self.dtype) {
-                (1, Dtype::F32) => self.start.cast::<f32>().read_unaligned().into(),
-                (1, Dtype::F64) => self.start.cast::<f64>().read_unaligned(),
-                _ => f64::NAN,
-            }
-        };
-        ensure!(count >= 0.0, "step must be one float32 or float64 of at least 0");
-        Ok(count as u64)
+    /// The address of the only element, if there is exactly one.
+    pub fn single(&self) -> Option<*mut u8> {
+        (self.len == 1).then_some(self.start)
     }
 
-    /// # Safety
-    /// The view must be live, writable, and have passed [`read_count`](Self::read_count).
-    pub unsafe fn write_count(&self, count: u64) {
-        // SAFETY: the caller's promise; each arm writes the one element as its own type.
-        unsafe {
-            match self.dtype {
-                Dtype::F64 => self.start.cast::<f64>().write_unaligned(count as f64),
-                _ => self.start.cast::<f32>().write_unaligned(count as f32),
-            }
-        }
-    }
-
+    #[inline(always)]
     pub(super) fn is_dense(&self) -> bool {
         self.axes.is_empty()
     }
@@ -180,6 +202,9 @@ impl View {
     /// Calls `visit(i, address)` for the elements `first + i` of `range`.
     #[inline(always)]
     pub(super) fn walk(&self, range: Range<usize>, mut visit: impl FnMut(usize, *mut u8)) {
+        if range.is_empty() {
+            return;
+        }
         let whole = [Axis { len: self.len, stride: self.dtype.size() as isize }];
         let axes = if self.is_dense() { &whole } else { &*self.axes };
         let (mut rest, mut address) = (range.start, self.start);
@@ -208,77 +233,145 @@ impl View {
         }
     }
 
-    /// The elements of `range`: in place if dense, otherwise at most a block of them, gathered.
-    ///
-    /// # Safety
-    /// The view must be live, `T` must have its element size, and `range` must lie within it.
+    /// Where element `at` of a dense view is.
     #[inline(always)]
-    pub(super) unsafe fn locate<T: Copy>(
-        &self,
-        range: &Range<usize>,
-        stage: &mut Stage,
-    ) -> *mut [T] {
-        let mut start = self.start.cast::<T>().wrapping_add(range.start);
-        if !self.is_dense() {
-            start = stage.room(range.len());
-            // SAFETY: by the caller's promise each address holds a `T`; the stage has room.
-            self.walk(range.clone(), |i, address| unsafe {
-                start.add(i).write(address.cast::<T>().read_unaligned())
-            });
-        }
-        std::ptr::slice_from_raw_parts_mut(start, range.len())
+    pub(super) fn address(&self, at: usize) -> *mut u8 {
+        self.start.wrapping_add(at * self.dtype.size())
     }
 
-    /// The elements of `range`, to change and then [`close`](Self::close).
+    /// Where the elements of `range` lie side by side: in place if dense, otherwise gathered.
     ///
     /// # Safety
-    /// As for `locate`, and nothing else may use those elements meanwhile.
+    /// The view must be live, and `range` must lie within it.
     #[inline(always)]
-    pub(super) unsafe fn open<'a, T: Copy>(
+    pub(super) unsafe fn open<const N: usize>(
         &self,
         range: &Range<usize>,
-        stage: &'a mut Stage,
-    ) -> &'a mut [T] {
+        stage: &mut Stage<N>,
+    ) -> *mut u8 {
+        if self.is_dense() {
+            return self.address(range.start);
+        }
+        let staged = stage.room::<u8>(range.len());
+        // SAFETY: the caller's promise; the stage has room.
+        unsafe { self.exchange::<true>(range, staged) };
+        staged
+    }
+
+    /// Writes back what [`open`](Self::open) gathered at `staged`.
+    ///
+    /// # Safety
+    /// As for `open`, and nothing else may use those elements meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn close(&self, range: &Range<usize>, staged: *mut u8) {
+        if !self.is_dense() {
+            // SAFETY: the caller's promise.
+            unsafe { self.scatter(range, staged) };
+        }
+    }
+
+    /// Copies the elements at `staged` into `range`.
+    ///
+    /// # Safety
+    /// As for `close`.
+    pub(super) unsafe fn scatter(&self, range: &Range<usize>, staged: *mut u8) {
         // SAFETY: the caller's promise.
-        unsafe { &mut *self.locate(range, stage) }
+        unsafe { self.exchange::<false>(range, staged) }
     }
 
-    /// Writes back what [`open`](Self::open) gathered.
-    ///
     /// # Safety
-    /// As for `open`.
-    #[inline(always)]
-    pub(super) unsafe fn close<T: Copy>(&self, range: &Range<usize>, values: &[T]) {
-        if !self.is_dense() {
-            // SAFETY: by the caller's promise each address holds a `T` that is ours to write.
-            self.walk(range.clone(), |i, address| unsafe {
-                address.cast::<T>().write_unaligned(values[i])
-            });
+    /// As for `close`, and `staged` must have room for the range.
+    unsafe fn exchange<const GATHER: bool>(&self, range: &Range<usize>, staged: *mut u8) {
+        macro_rules! copy {
+            ($size:literal) => {
+                self.walk(range.clone(), |i, place| {
+                    let staged = staged.wrapping_add(i * $size);
+                    let (from, to) = if GATHER { (place, staged) } else { (staged, place) };
+                    // SAFETY: by the caller's promise, both hold one element.
+                    unsafe { to.copy_from_nonoverlapping(from, $size) }
+                })
+            };
+        }
+        match self.dtype.size() {
+            1 => copy!(1),
+            2 => copy!(2),
+            4 => copy!(4),
+            _ => copy!(8),
         }
     }
 
-    /// Whether `read` copies nothing, and so takes a range of any length.
-    pub(super) fn is_direct(&self) -> bool {
-        self.is_dense() && !self.dtype.is_half()
-    }
-
-    /// The elements of `range` as `R`.
+    /// Gives `work` at most a piece of the elements, as `R`.
     ///
     /// # Safety
     /// The view must be live, `R` must be its arithmetic type, and `range` must lie within it.
     #[inline(always)]
-    pub(super) unsafe fn read<'a, R: Real>(
+    pub(super) unsafe fn read<R: Real, T>(
         &self,
         range: &Range<usize>,
-        stages: &'a mut [Stage; 2],
-    ) -> &'a [R] {
-        let [gathered, widened] = stages;
-        if !self.dtype.is_half() {
-            // SAFETY: the caller's promise.
-            return unsafe { &*self.locate(range, gathered) };
+        work: impl FnOnce(&[R]) -> T,
+    ) -> T {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_dense() && !self.dtype.is_half() {
+                work(slice::from_raw_parts(self.address(range.start).cast(), range.len()))
+            } else {
+                self.read_staged(range, work)
+            }
         }
-        // SAFETY: the caller's promise; half types are two bytes.
-        let values: &[u16] = unsafe { &*self.locate(range, gathered) };
-        bytemuck::cast_slice(halves::widen(self.dtype, values, widened))
+    }
+
+    /// Apart from `read`, because a call that has this much stack must touch each page of it.
+    ///
+    /// # Safety
+    /// As for `read`.
+    #[inline(never)]
+    unsafe fn read_staged<R: Real, T>(
+        &self,
+        range: &Range<usize>,
+        work: impl FnOnce(&[R]) -> T,
+    ) -> T {
+        let [gathered, widened] = &mut [Stage::<PIECE>::new(), Stage::new()];
+        // SAFETY: the caller's promise.
+        let (mut start, len) = (unsafe { self.open(range, gathered) }, range.len());
+        if self.dtype.is_half() {
+            let widen = Widen { from: start, dtype: self.dtype, to: widened.room(len), len };
+            f32::on_widest_lanes(widen);
+            start = widen.to.cast();
+        }
+        // SAFETY: `len` aligned values of the arithmetic type lie there.
+        work(unsafe { slice::from_raw_parts(start.cast(), len) })
+    }
+}
+
+/// Only `read_staged` makes one, with `len` values at `from` and as much room at `to`.
+#[derive(Clone, Copy)]
+struct Widen {
+    from: *const u8,
+    dtype: Dtype,
+    to: *mut f32,
+    len: usize,
+}
+
+impl AtPosition<f32> for Widen {
+    #[inline(always)]
+    unsafe fn at<V: Lanes<Real = f32>>(&self, at: usize) {
+        // SAFETY: the position lies below `len`.
+        unsafe {
+            let values: V = match self.dtype {
+                Dtype::F16 => Mastered::<F16, false>::gradient(self.from, true, at),
+                _ => Mastered::<Bf16, false>::gradient(self.from, true, at),
+            };
+            values.store(self.to.add(at));
+        }
+    }
+}
+
+impl OnLanes<f32> for Widen {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes<Real = f32>>(self) {
+        // SAFETY: see the type.
+        unsafe { sweep::<V>(self.len, &self) }
     }
 }

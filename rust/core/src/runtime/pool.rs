@@ -5,6 +5,7 @@
 //! any worker that has not yet picked it up, and a forked child starts with no workers.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,10 +14,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::openmp;
+use super::openmp::OpenMp;
 use crate::Result;
 use crate::error::{ensure, invalid};
 
+/// The most threads that may be asked for.
 pub const MAX_THREADS: usize = 1024;
 /// A few times the cost of a wake-up, so that back-to-back steps find their workers awake.
 const SPIN: Duration = Duration::from_micros(150);
@@ -26,6 +28,32 @@ static DEFAULT_THREADS: AtomicUsize = AtomicUsize::new(0);
 static WORKERS: AtomicPtr<Mutex<Vec<Worker>>> = AtomicPtr::new(null_mut());
 static FORKED: AtomicBool = AtomicBool::new(false);
 
+/// A library that has threads of its own, and that the engine is working for.
+#[derive(Clone, Copy)]
+pub struct Host {
+    /// Its threads, if they can be borrowed.
+    pub openmp: Option<OpenMp>,
+    /// The most threads that its user allows.
+    pub threads: usize,
+}
+
+thread_local!(static HOST: Cell<Option<Host>> = const { Cell::new(None) });
+
+impl Host {
+    /// Runs `work` with its parallel parts on the host's threads, and within the host's limit.
+    pub fn lend<R>(self, work: impl FnOnce() -> R) -> R {
+        struct Restore(Option<Host>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                HOST.set(self.0);
+            }
+        }
+        watch_for_fork();
+        let _restore = Restore(HOST.replace(Some(self)));
+        work()
+    }
+}
+
 pub(super) fn requested_threads() -> Result<Option<usize>> {
     let Some(text) = super::variable("FERROSTEP_NUM_THREADS") else { return Ok(None) };
     let count = text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count));
@@ -34,6 +62,7 @@ pub(super) fn requested_threads() -> Result<Option<usize>> {
     })
 }
 
+/// Sets how many threads the engine uses from now on.
 pub fn set_num_threads(count: usize) -> Result<()> {
     ensure!(
         (1..=MAX_THREADS).contains(&count),
@@ -43,8 +72,13 @@ pub fn set_num_threads(count: usize) -> Result<()> {
     Ok(())
 }
 
-/// The chosen count, else `FERROSTEP_NUM_THREADS`, else what affinity and CPU quota allow.
+/// The chosen count, else `FERROSTEP_NUM_THREADS`, else what affinity and CPU quota allow. Within
+/// [`Host::lend`], it is no more than the host allows.
 pub fn num_threads() -> usize {
+    HOST.get().map_or(usize::MAX, |host| host.threads.max(1)).min(own_threads())
+}
+
+fn own_threads() -> usize {
     match (CHOSEN_THREADS.load(Relaxed), DEFAULT_THREADS.load(Relaxed)) {
         (0, 0) => {
             watch_for_fork();
@@ -57,7 +91,8 @@ pub fn num_threads() -> usize {
     }
 }
 
-pub(super) fn watch_for_fork() {
+/// Makes a forked child start its own workers, and leave a host's alone, since those would hang.
+pub fn watch_for_fork() {
     #[cfg(unix)]
     {
         extern "C" fn in_child() {
@@ -66,20 +101,20 @@ pub(super) fn watch_for_fork() {
             FORKED.store(true, Relaxed);
         }
         static WATCHING: AtomicBool = AtomicBool::new(false);
-        if !WATCHING.swap(true, Relaxed) {
+        if !WATCHING.load(Relaxed) && !WATCHING.swap(true, Relaxed) {
             // SAFETY: the handler only stores to atomics, which is allowed after a fork.
             unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         }
     }
 }
 
-pub(super) struct Job<'a> {
+struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
-    pub(super) fn run(&self, thread: usize) {
+    fn run(&self, thread: usize) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(thread))) {
             *self.panic.lock().expect("held only to assign") = Some(panic);
         }
@@ -155,8 +190,13 @@ pub fn team(threads: usize, work: &(dyn Fn(usize) + Sync)) {
         return work(0);
     }
     let job = Job { work, panic: Mutex::new(None) };
-    if let Some(runtime) = openmp::borrowed().filter(|_| !FORKED.load(Relaxed)) {
-        runtime.run(threads, &job);
+    if let Some(runtime) = HOST.get().and_then(|host| host.openmp).filter(|_| !FORKED.load(Relaxed))
+    {
+        runtime.run(&|index| {
+            if index < threads {
+                job.run(index)
+            }
+        });
     } else if let Ok(mut workers) = workers().try_lock() {
         while workers.len() + 1 < threads {
             let Some(worker) = Worker::spawn(workers.len() + 1) else { break };

@@ -1,6 +1,6 @@
 //! Chooses the instruction set at run time.
 //!
-//! Kernels are plain loops. [`dispatch`] compiles each of them once per level. Rust neither fuses
+//! [`dispatch`] compiles a plain loop once for each level. Rust neither fuses
 //! nor reorders floating-point operations, so every level gives the same bits.
 
 use std::sync::LazyLock;
@@ -11,6 +11,7 @@ use crate::error::choice;
 
 choice! {
     /// An instruction set. `Scalar` is the architecture's baseline.
+    #[allow(missing_docs, reason = "each is the instruction set that it names")]
     Level for "FERROSTEP_SIMD" {
         Scalar = "scalar",
         Neon = "neon",
@@ -28,9 +29,9 @@ fn is_available(level: Level) -> bool {
         Level::Scalar => true,
         Level::Neon => cfg!(target_arch = "aarch64"),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx2 => pulp::x86::V3::is_available(),
+        Level::Avx2 => pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c"),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => pulp::x86::V4::is_available(),
+        Level::Avx512 => pulp::x86::V4::is_available() && is_available(Level::Avx2),
         #[cfg(not(target_arch = "x86_64"))]
         _ => false,
     }
