@@ -106,13 +106,8 @@ impl Exchange {
             .zip(strides)
             .map(|(&len, &stride)| (len as usize, stride as isize * dtype.size() as isize));
         let view = View::new(data.wrapping_add(byte_offset as usize), dtype, axes);
-        if size_of::<usize>() != size_of::<i64>() {
-            return Err(PyRuntimeError::new_err("the torch classes need a 64-bit machine"));
-        }
-        // SAFETY: the two types have one size, as just checked, and no size is negative.
-        Ok(Shaped {
-            view,
-            shape: unsafe { std::slice::from_raw_parts(shape.as_ptr().cast(), shape.len()) },
-        })
+        let shape = bytemuck::try_cast_slice(shape)
+            .map_err(|_| PyRuntimeError::new_err("the torch classes need a 64-bit machine"))?;
+        Ok(Shaped { view, shape })
     }
 }
