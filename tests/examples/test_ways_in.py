@@ -172,3 +172,9 @@ def test_a_null_never_makes_floats_of_ids(ids):
 def test_a_frames_index_can_be_an_extra():
     frame = pd.DataFrame(three(id=[7, 8, 9])).set_index("id")
     assert fs.ExampleSet.from_arrow(frame, extras=["id"])["id"].tolist() == [7, 8, 9]
+
+
+def test_a_frames_columns_can_be_numbers():
+    options = {"columns": {"embedding": 0, "quality": None}, "extras": {"id": 1}}
+    data = fs.ExampleSet.from_arrow(pd.DataFrame({0: X, 1: [7, 8, 9]}), **options)
+    assert data == fs.ExampleSet.from_arrays(X, extras={"id": [7, 8, 9]})

@@ -45,15 +45,19 @@ class Selection:
     def __init__(self, columns: ColumnNames | None, extras: ExtraNames | None) -> None:
         if columns is not None and not isinstance(columns, Mapping):
             raise TypeError(f"columns must map fields to names, not be {type(columns).__name__}")
-        self.columns: dict[str, str | None] = dict((columns or {}).items())
+        # A frame's columns may be named by numbers.
+        self.columns: dict[str, str | None] = {
+            field: None if name is None else str(name) for field, name in (columns or {}).items()
+        }
         for field in self.columns:
             if field not in FIELDS:
                 raise ValueError(f"columns: {_core.unknown_field_message(str(field), [*FIELDS])}")
         if self.columns.get("embedding", "") is None:
             raise ValueError("columns: embedding has no default, so it needs a column")
         names = [extras] if isinstance(extras, str) else () if extras is None else extras
+        pairs = names.items() if isinstance(names, Mapping) else ((name, name) for name in names)
         #: Each extra's column.
-        self.extras = dict(names if isinstance(names, Mapping) else ((n, n) for n in names))
+        self.extras = {extra: str(name) for extra, name in pairs}
         for name in self.extras:
             check_extra_name(name)
         wanted = {field: self.columns.get(field, field) for field in FIELDS}

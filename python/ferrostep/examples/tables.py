@@ -60,7 +60,7 @@ def _row_group(path: Path, metadata: Any, number: int, names: list[str]) -> Iter
 
 
 def load_parquet(loading: Loading, selection: Selection, paths: list[Path]) -> None:
-    files = []
+    files, is_small = [], sum(path.stat().st_size for path in paths) < PIECE_BYTES
     for path in paths:
         with _reading(loading, path), _parquet(path) as file:
             # A part with no rows need not even have the columns.
@@ -74,7 +74,6 @@ def load_parquet(loading: Loading, selection: Selection, paths: list[Path]) -> N
         for path, metadata, reader in files
         for number in range(metadata.num_row_groups)
     )
-    is_small = sum(path.stat().st_size for path in paths) < PIECE_BYTES
     threads = 1 if is_small else min(_core.get_num_threads(), _MOST_THREADS)
     with contextlib.closing(read_ahead(groups, threads)) as read:
         for path, metadata, reader in files:
