@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import ferrostep as fs
+
 from .harness import Bench, Call, Cases
 from .inputs import make_examples
 
@@ -21,6 +23,7 @@ def _commands(folder: Path, rows: int) -> Cases:
     make_examples(rows, 384).write(path)
 
     python("-m", "ferrostep", "train", "router", path, "--num-epochs", "1", "--out", model)()
+    fs.ContinuousTokenizer(384, 64).save(tokenizer := folder / "tokenizer")
     reading = f"""
 import orjson, numpy as np
 rows = [orjson.loads(line) for line in open({str(path)!r}, "rb")]
@@ -31,12 +34,19 @@ import safetensors.numpy
 model = safetensors.numpy.load_file({str(model)!r})
 best = (x @ model["weights"] + model["bias"]).argmax(1)
 """
+    encoding = f"""{reading}
+import sys, safetensors.numpy
+codes = x @ safetensors.numpy.load_file({str(tokenizer)!r})["encoder"]
+options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+sys.stdout.buffer.writelines(orjson.dumps(code, option=options) for code in codes)
+"""
     converting = f"""
 import pyarrow.json, pyarrow.parquet
 pyarrow.parquet.write_table(pyarrow.json.read_json({str(path)!r}), {str(folder / "b.parquet")!r})
 """
     commands = {
         "predict": ((model, path), f"{predicting}print(*best, sep=chr(10))"),
+        "predict codes": ((tokenizer, path), encoding),
         "evaluate": (
             (model, path),
             f"{predicting}print(np.mean(best == np.unique(routes, return_inverse=True)[1]))",
@@ -46,7 +56,7 @@ pyarrow.parquet.write_table(pyarrow.json.read_json({str(path)!r}), {str(folder /
     }
     return {
         f"ferrostep {name}, {rows:,} rows": (
-            python("-m", "ferrostep", name, *arguments),
+            python("-m", "ferrostep", name.split()[0], *arguments),
             "a script",
             python("-c", script),
         )

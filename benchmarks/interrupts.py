@@ -29,6 +29,7 @@ def run(bench: Bench) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     data, wide = make_examples(500_000, 384), make_examples(20_000, 3072)
     large, whole = fs.ContinuousTokenizer(3072, 1024), fs.TrainingConfig(batch_size=len(wide))
+    unrouted = fs.ExampleSet.from_arrays(wide.embedding, wide.quality)
     print("\n### Ctrl-C\n\n| Case | Longest of five waits |\n|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -36,6 +37,9 @@ def run(bench: Bench) -> None:
             "train": lambda: fs.Router().train(data, checkpoint=tempfile.mkdtemp(dir=folder)),
             "train, one huge batch": lambda: large.train(wide, whole),
             "evaluate": lambda: large.evaluate(wide),
+            "encode": lambda: large.encode(wide),
+            "default scorer": lambda: fs.Scorer().train(unrouted),
+            "update": lambda: fs.Router().update(data),
         }
         for suffix in ("jsonl", "jsonl.gz", "parquet", "arrow"):
             path = folder / f"a.{suffix}"

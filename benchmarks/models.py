@@ -1,5 +1,7 @@
 """Training and inference, beside the same loops in JAX, PyTorch and scikit-learn."""
 
+import functools
+import itertools
 from typing import Any
 
 import jax
@@ -7,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV, SGDClassifier, SGDRegressor
 
 import ferrostep as fs
 
 from .harness import Bench, Call, measure
 from .inputs import make_examples
+from .routing import ALPHAS
 
 # Input width, code width, batch size, and steps in an epoch.
 SHAPES = [
@@ -21,16 +24,21 @@ SHAPES = [
     (768, 128, 256, 60),
     (1536, 256, 1024, 10),
     (300, 50, 100, 200),
+    (80, 16, 32, 2000),
+    (400, 56, 32, 600),
+    (100, 20, 32, 2000),
+    (520, 72, 32, 400),
 ]
 
 
-def _jax_epoch(x: Any, embed_dim: int, size: int) -> Call:
+def _jax_tokenizer(x: Any, embed_dim: int, size: int, epochs: int) -> Call:
+    """Whole batches only, so a little less work than ours if the last is short."""
     start = fs.ContinuousTokenizer(x.shape[1], embed_dim)
     optimizer, random = optax.adamw(1e-3, weight_decay=1e-4), np.random.default_rng(0)
     params, data = (jnp.array(start.encoder), jnp.array(start.decoder)), jnp.array(x)
 
     @jax.jit
-    def epoch(params: Any, data: Any, order: Any) -> Any:
+    def run(params: Any, data: Any, order: Any) -> Any:
         def step(carry: Any, rows: Any) -> Any:
             (params, state), batch = carry, data[rows]
             loss, grads = jax.value_and_grad(
@@ -41,9 +49,11 @@ def _jax_epoch(x: Any, embed_dim: int, size: int) -> Call:
 
         return jax.lax.scan(step, (params, optimizer.init(params)), order)
 
-    return lambda: jax.block_until_ready(
-        epoch(params, data, random.permutation(len(x)).reshape(-1, size))
-    )
+    def order() -> Any:
+        rows = [random.permutation(len(x))[: len(x) // size * size] for _ in range(epochs)]
+        return np.reshape(rows, (-1, size))
+
+    return lambda: jax.block_until_ready(run(params, data, order()))
 
 
 def _torch_run(params: list[Any], loss: Any, rows: int, size: int, epochs: int) -> None:
@@ -73,13 +83,15 @@ def _torch_tokenizer(x: Any, embed_dim: int, size: int, epochs: int) -> Call:
 
 
 def _tokenizer(bench: Bench, width: int, embed_dim: int, size: int, steps: int) -> None:
+    if not bench.wants(f"{width}, {embed_dim}, {size}"):
+        return
     data = make_examples(size * steps, width)
     model, config = (
         fs.ContinuousTokenizer(width, embed_dim),
         fs.TrainingConfig(num_epochs=1, batch_size=size),
     )
     peers = {
-        "JAX": _jax_epoch(data.embedding, embed_dim, size),
+        "JAX": _jax_tokenizer(data.embedding, embed_dim, size, 1),
         "PyTorch": _torch_tokenizer(data.embedding, embed_dim, size, 1),
     }
     bench.compare(
@@ -93,30 +105,57 @@ def _tokenizer(bench: Bench, width: int, embed_dim: int, size: int, steps: int) 
 def _banking77(bench: Bench, data: fs.ExampleSet) -> None:
     x = np.array(data.embedding)
     labels = np.unique(np.array(data.route), return_inverse=True)[1]
-    inputs, targets = torch.from_numpy(x), torch.from_numpy(labels)
-
-    def torch_router() -> None:
-        layer = torch.nn.Linear(data.width, int(labels.max()) + 1)
-
-        def loss(index: Any) -> Any:
-            return torch.nn.functional.cross_entropy(
-                layer(inputs.index_select(0, index)), targets[index]
-            )
-
-        _torch_run(list(layer.parameters()), loss, len(x), 32, 100)
 
     def tokenizer() -> None:
         fs.ContinuousTokenizer(data.width, 64).train(data, progress=False)
 
-    bench.compare(
-        "Banking77 tokenizer", tokenizer, {"PyTorch": _torch_tokenizer(x, 64, 32, 100)}, rounds=1
-    )
-    peers = {
-        "PyTorch": torch_router,
-        "scikit-learn": lambda: LogisticRegression(C=30).fit(x, labels),
-    }
+    peers = {"JAX": _jax_tokenizer(x, 64, 32, 100), "PyTorch": _torch_tokenizer(x, 64, 32, 100)}
+    bench.compare("Banking77 tokenizer", tokenizer, peers, rounds=1)
+    # About as accurate on the test set as the router. The default, C=1, is far less so.
+    peers = {"scikit-learn": lambda: LogisticRegression(C=15).fit(x, labels)}
     bench.compare(
         "Banking77 router", lambda: fs.Router().train(data, progress=False), peers, rounds=3
+    )
+
+
+def _learning(bench: Bench) -> None:
+    for rows, width in [(300, 384), (3000, 384), (30_000, 384), (2000, 1536), (100_000, 64)]:
+        if bench.wants(case := f"default scorer, {rows:,} x {width}"):
+            x = np.array(make_examples(rows, width).embedding)
+            y = (x[:, :2] * width**0.5 > np.random.default_rng(1).normal(size=(rows, 2))) * 1.0
+            data = fs.ExampleSet.from_outcomes(x, {"weak": y[:, 0], "strong": y[:, 1]})
+            ridge = functools.partial(RidgeCV(ALPHAS).fit, x, y.astype(np.float32))
+            ours = functools.partial(lambda data: fs.Scorer().train(data, progress=False), data)
+            bench.compare(case, ours, {"RidgeCV": ridge}, rounds=3)
+    for routes in (2, 77):
+        _one_update(bench, make_examples(2000, 384, routes))
+
+
+def _one_update(bench: Bench, data: fs.ExampleSet) -> None:
+    scorer, router, regressor, classifier = (
+        fs.Scorer(),
+        fs.Router(),
+        SGDRegressor(),
+        SGDClassifier(),
+    )
+    x, reward, route = np.array(data.embedding), np.array(data.reward), np.array(data.route)
+    scorer.update(data)
+    router.update(data)
+    classifier.partial_fit(x, route, classes=router.routes)
+    examples = itertools.cycle(list(data))
+    rows = itertools.cycle([slice(at, at + 1) for at in range(len(x))])
+    count = len(router.routes)
+    bench.compare(
+        f"scorer update, one example, {count} routes",
+        lambda: scorer.update(next(examples)),
+        {"SGDRegressor": lambda: regressor.partial_fit(x[row := next(rows)], reward[row])},
+        rounds=3,
+    )
+    bench.compare(
+        f"router update, one example, {count} routes",
+        lambda: router.update(next(examples)),
+        {"SGDClassifier": lambda: classifier.partial_fit(x[row := next(rows)], route[row])},
+        rounds=3,
     )
 
 
@@ -164,6 +203,8 @@ def run(bench: Bench) -> None:
     if bench.banking77:
         bench.heading("Whole runs, default settings")
         _banking77(bench, fs.ExampleSet.read(bench.banking77))
+    bench.heading("Fitting and updating, default settings")
+    _learning(bench)
     bench.heading("Inference, 384 wide")
     for rows in (1, 100, 20_000):
         _inference(bench, rows)

@@ -16,9 +16,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ferrostep as fs
+from ferrostep.models.distributed import Transport
 from ferrostep.torch import AdamW
 
-from support import MODELS, bits_of, clustered, weights_of
+from support import MODELS, bits_of, clustered, normal, weights_of
 
 
 def assert_close(model, expected):
@@ -67,6 +68,37 @@ def models_match_one_process(rank, folder):
             assert_close(sharded, alone)
 
 
+def defaults_match_one_process(rank):
+    data = clustered(300, 40, reward=clustered(300, 40).embedding[:, 0] + normal(300))
+    shard = [data.filter(route="a"), data.filter(route=["b", "c"])][rank]
+    for kind in (fs.Router, fs.Scorer):
+        alone, shared = kind(), kind()
+        expected = alone.train(data)
+        assert shared.train(data, distributed=True).loss == pytest.approx(expected.loss, rel=0.01)
+        for own in (shard, [data, data[:0]][rank]):
+            sharded = kind()
+            sharded.train(own, distributed=True, sharded=True)
+            assert len(set(Transport().exchange(bits_of(sharded)))) == 1
+            metrics = vars(sharded.evaluate(own, sharded=True))
+            assert metrics == pytest.approx(vars(sharded.evaluate(data)), rel=1e-5)
+            assert metrics == pytest.approx(vars(alone.evaluate(data)), rel=0.01)
+
+
+def every_rank_names_the_cause(rank, folder):
+    (folder / "file").touch()
+    for own, options, cause in [
+        ("text", {}, "must be an ExampleSet"),
+        (clustered(), {"max_grad_norm": -1}, "max_grad_norm"),
+        (fs.ExampleSet.from_arrays(np.full((4, 12), 1e30), route="a"), {}, "overflow"),
+        (clustered(), {"checkpoint": folder / "file" / "run"}, "Not a directory"),
+    ]:
+        data, options = (own, options) if rank == 0 else (clustered(), {})
+        with pytest.raises((ValueError, TypeError, OSError), match=cause):
+            fs.Router().train(data, distributed=True, sharded=True, **options)
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+        fs.Router().train(clustered(), distributed=True, callback=lambda _: 1 / rank)
+
+
 def disagreement_is_refused(rank):
     with pytest.raises(ValueError, match=r"rank 1.*data"):
         fs.Router().train(clustered(seed=rank), distributed=True)
@@ -112,6 +144,8 @@ if __name__ == "__main__":
     scratch, own_rank = Path(sys.argv[1]), int(sys.argv[2])
     dist.init_process_group("gloo", (scratch / "rendezvous").as_uri(), rank=own_rank, world_size=2)
     models_match_one_process(own_rank, scratch)
+    defaults_match_one_process(own_rank)
+    every_rank_names_the_cause(own_rank, scratch)
     disagreement_is_refused(own_rank)
     the_optimizer_works_under_torchs_wrappers(own_rank)
     dist.destroy_process_group()

@@ -54,6 +54,74 @@ def test_router_and_scorer(run, digits):
     }
 
 
+@pytest.mark.parametrize("kind", [fs.Router, fs.Scorer])
+def test_with_no_epoch_count_the_model_chooses(kind, run, digits, tmp_path):
+    command, model = f"train {kind.__name__.lower()} DIGITS --out m", kind()
+    chosen = model.train(digits).chosen
+    assert run(f"{command} --json")["chosen"]["method"] == chosen.method
+    assert bits_of(fs.load("m")) == bits_of(model) and chosen.method in run(command)
+    (tmp_path / "rate.json").write_text('{"learning_rate": 0.03}')
+    summary = run(f"{command} --config rate.json --batch-size 500 --json")
+    assert (summary["chosen"]["method"], summary["chosen"]["batch_size"]) == ("held_out", 500)
+    assert "chosen" not in run(f"{command} --early-stopping-patience 1 --json")
+
+
+@pytest.mark.parametrize(
+    "again", ["tokenizer DIGITS --from m", "--from m DIGITS", "tokenizer --from m DIGITS"]
+)
+def test_train_from_a_saved_model(again, run, digits):
+    run("train tokenizer DIGITS --embed-dim 4 --num-epochs 1 --seed 3 --out m")
+    model = fs.load("m")
+    assert "not a router" in run("train router DIGITS --from m --out m", code=1)
+    assert "has 4" in run("train DIGITS --from m --embed-dim 5 --out m", code=1)
+    run(f"train {again} --num-epochs 2 --out m")
+    model.train(digits, fs.TrainingConfig(num_epochs=2))
+    assert bits_of(fs.load("m")) == bits_of(model)
+
+
+@pytest.mark.filterwarnings("default:.*skipped")
+def test_train_takes_reading_options(run, tmp_path):
+    rows = [{"v": [at % 2, 1], "label": at % 2, "id": at} for at in range(20)] + [{"v": "bad"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = "--column embedding=v --column route=label --column quality= --extra id"
+    summary = run(f"train router a.jsonl {options} --on-error skip --out m --json")
+    assert (summary["rows"], summary["metrics"]["accuracy"]) == (20, 1)
+
+
+@pytest.fixture
+def scorer(run, tmp_path):
+    x, model = np.linspace(0, 1, 50)[:, None], fs.Scorer()
+    model.train(fs.ExampleSet.from_outcomes(x, {"a,b=%s": 1 - x[:, 0], "big": np.ones(50)}))
+    model.save("scorer")
+    rows = [{"embedding": [0.25], "id": 2**63 - 1, "text": "é\n"}, {"embedding": [0.75], "id": 7}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return model
+
+
+@pytest.mark.parametrize(
+    "costs", ["--cost a,b=%s=0 --cost big=0.5", '--costs {"big":0.5,"a,b=%s":0}']
+)
+def test_predict_takes_costs_and_needs_only_embeddings(costs, scorer, run):
+    results = run(f"predict scorer a.jsonl {costs} --json")
+    assert [result["best_route"] for result in results] == ["a,b=%s", "big"]
+    rewards = np.float32([list(result["rewards"].values()) for result in results])
+    assert (rewards == scorer.predict([[0.25], [0.75]])).all()
+    assert "no cost for route" in run("predict scorer a.jsonl --cost big=1", code=1)
+    assert "ROUTE=X" in run("predict scorer a.jsonl --cost big=free", code=1)
+
+
+def test_predict_echoes_extras(scorer, run):
+    fs.ContinuousTokenizer(1, 2).save("tokenizer")
+    run("train router a.jsonl --column quality= --column route=id --out router")
+    for model, key in {"scorer": "best_route", "tokenizer": "code", "router": "route"}.items():
+        lines = run(f"predict {model} a.jsonl --extra id --extra text").splitlines()
+        first, second = map(json.loads, lines)
+        assert list(first)[:3] == ["id", "text", key]
+        assert (first["id"], first["text"], second["text"]) == (2**63 - 1, "é\n", None)
+    assert "rename" in run("predict tokenizer a.jsonl --extra code=id", code=1)
+    assert "needs a scorer" in run("predict router a.jsonl --cost 7=1", code=1)
+
+
 def test_plot_and_tensorboard(run, tmp_path):
     summary = run(
         "train router DIGITS --validation DIGITS --num-epochs 2 --out m"
@@ -92,6 +160,8 @@ def test_inspect_and_convert(run):
         ("train router DIGITS --out m --beta1 1", "beta1"),
         ("train router DIGITS --out m --sampling odd", "sampling"),
         ("train router DIGITS --out m --plot p.doc", "png"),
+        ("train DIGITS --out m", "kind of model"),
+        ("train router DIGITS --out m --column embeding=v", '"embedding"'),
         ("train tokenizer DIGITS --out m", "--embed-dim"),
         ("train tokenizer DIGITS --out m --embed-dim 4 --learning-rate 1e9", "diverged at step"),
         ("evaluate bad.jsonl DIGITS", "not a ferrostep file"),

@@ -53,19 +53,32 @@ def test_torchrun(digits, tmp_path):
     np.testing.assert_allclose(fs.load(tmp_path / "m").weights, alone.weights, atol=1e-5)
 
 
-def test_each_rank_may_name_its_own_shard(digits, tmp_path):
+def train_on_two_ranks(tmp_path, *options):
+    """What each rank prints, on either stream, when it trains a router on its own file."""
     group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    options = ["--sharded", "--batch-size", len(digits), "--num-epochs", 5, "--out", tmp_path / "m"]
+    main = "import sys; from ferrostep.cli import main; sys.stderr = sys.stdout; main()"
 
-    def train(rank, shard):
-        shard.write(tmp_path / f"{rank}.jsonl")
-        main = "import sys; from ferrostep.cli import main; sys.exit(main())"
-        arguments = ["train", "router", tmp_path / f"{rank}.jsonl", *options]
-        python(main, *arguments, RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **group)
+    def train(rank):
+        arguments = ["train", "router", tmp_path / f"{rank}.jsonl", "--out", tmp_path / "m"]
+        return python(main, *arguments, *options, RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **group)
 
-    threes = np.array(digits.route) == "3"
     with ThreadPoolExecutor(2) as ranks:
-        list(ranks.map(train, range(2), [digits[threes], digits[~threes]]))
-    alone = fs.Router()
+        return list(ranks.map(train, range(2)))
+
+
+def test_each_rank_may_name_its_own_shard(digits, tmp_path):
+    threes = np.array(digits.route) == "3"
+    digits[threes].write(tmp_path / "0.jsonl")
+    digits[~threes].write(tmp_path / "1.jsonl")
+    options = ["--sharded", "--batch-size", len(digits), "--num-epochs", 5, "--json"]
+    summary, alone = json.loads(train_on_two_ranks(tmp_path, *options)[0]), fs.Router()
     alone.train(digits, fs.TrainingConfig(num_epochs=5, batch_size=len(digits)))
     np.testing.assert_allclose(fs.load(tmp_path / "m").weights, alone.weights, atol=1e-5)
+    assert summary["metrics"] == vars(fs.load(tmp_path / "m").evaluate(digits))
+
+
+def test_every_rank_names_one_ranks_bad_file(digits, tmp_path):
+    digits.write(tmp_path / "0.jsonl")
+    (tmp_path / "1.jsonl").write_text('{"embedding": [1], "quality": 7}')
+    first, second = train_on_two_ranks(tmp_path, "--sharded")
+    assert "rank 1: " in first and "1.jsonl, line 1" in first and "1.jsonl, line 1" in second

@@ -138,3 +138,9 @@ def test_other_json_is_refused(text):
 def test_wrong_types_are_refused(make, message):
     with pytest.raises(TypeError, match=message):
         make()
+
+
+def test_an_example_spells_its_labels_as_every_other_way_in_does():
+    example = fs.TrainingExample([1], 1, route=3, tags=[4, "en"], weight=None)
+    assert (example.route, example.tags, example.weight) == ("3", ["4", "en"], 1)
+    assert example.with_route(2.0).route == "2"

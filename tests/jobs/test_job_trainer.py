@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow.parquet
 import pytest
 from job_support import archived, channel, eventually, host_pids, statuses
 
@@ -19,6 +20,8 @@ from ferrostep import jobs
 from ferrostep.cli import main
 from ferrostep.jobs.trainer import rank_variables
 from ferrostep.recipe import Recipe
+
+from support import normal
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits.jsonl"
@@ -69,7 +72,10 @@ def epochs_logged(tmp_path, name):
     ],
 )
 def test_hyperparameters_convert_from_every_encoding(encode):
-    recipe = Recipe("router", learning_rate=1.5777777777770001, shuffle=False, seed=2**63 + 1)
+    reading = {"columns": {"embedding": "it's, here", "quality": None}, "extras": ["id"]}
+    recipe = Recipe(
+        "router", learning_rate=1.5777777777770001, shuffle=False, seed=2**63 + 1, **reading
+    )
     encoded = {name: encode(value) for name, value in dataclasses.asdict(recipe).items()}
     assert jobs.recipe_from_hyperparameters(encoded | {"sagemaker_region": '"x"'}) == recipe
 
@@ -84,6 +90,11 @@ def test_hyperparameters_convert_from_every_encoding(encode):
         ({"seed": "-1"}, "seed"),
         ({"batch_size": "9" * 30}, "batch_size"),
         ({"learning_rate": "nan"}, "learning_rate"),
+        ({"columns": "embeding=v"}, 'did you mean "embedding"'),
+        ({"columns": '{"embedding": 1}'}, "columns: must be a JSON object"),
+        ({"columns": "v"}, "FIELD=NAME"),
+        ({"on_error": "ignore"}, "on_error must be one of"),
+        ({"embed_dim": "None"}, "needs embed_dim"),
         ({"model": "gpt"}, "model must be one of"),
     ],
 )
@@ -129,6 +140,24 @@ def test_a_job_trains_the_model_the_library_would(
     assert metrics.keys() == {"train:loss", "validation:loss"}
     assert metrics["train:loss"] == summary["loss"]
     assert len(list((tmp_path / "board").rglob("events.*"))) == 1
+
+
+def test_a_job_maps_columns_chooses_and_starts_from_an_earlier_job(tmp_path):
+    table = {"vector": list(normal(200, 4)), "score": normal(200, 4)[:, 0] + normal(200, seed=1)}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "day.parquet")
+    columns = {"embedding": "vector", "reward": "score", "quality": None}
+    options = {"train": tmp_path / "day.parquet", "output": tmp_path / "out", "plot": "loss.svg"}
+    model, start = fs.Scorer(), None
+    for name, written in [("first", columns), ("second", "embedding=vector,reward=score,quality=")]:
+        request = jobs.build_request(name, "scorer", columns=written, start_from=start, **options)
+        job = jobs.run_local(request)
+        model.train(fs.ExampleSet.read(options["train"], columns=columns))
+        assert archived(job, "model")["model.safetensors"] == model.__getstate__()
+        start = job["ModelArtifacts"]["S3ModelArtifacts"]
+    output = archived(job, "output")
+    assert (
+        json.loads(output["summary.json"])["chosen"]["method"] == "ridge" and "loss.svg" in output
+    )
 
 
 def test_the_examples_are_usable(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferrostep_core::Result;
-use ferrostep_core::data::VectorField;
+use ferrostep_core::data::{VectorField, floats_to_json};
 use ferrostep_core::models::{Input, Matrix, Source};
 use numpy::{PyArray2, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::IntoPyObjectExt;
@@ -135,8 +135,5 @@ impl<'py> Rows<'py> {
 pub fn rows_to_json(matrix: &Bound<PyAny>) -> PyResult<Vec<String>> {
     let array = arrays::float32("matrix", matrix)?;
     let Matrix { values, width } = self::matrix("matrix", &array)?;
-    Ok(values
-        .chunks(width.max(1))
-        .map(|row| serde_json::to_string(row).expect("plain data serializes"))
-        .collect())
+    Ok(values.chunks(width.max(1)).map(floats_to_json).collect())
 }

@@ -3,12 +3,13 @@
 
 use faer::Accum;
 
-use super::matrix::{multiply, view, view_mut};
-use super::{Moments, one_row};
+use super::matrix::{multiply, transpose, view, view_mut};
+use super::{Linear, Matrix, Moments, one_row};
+use crate::data::ExampleSet;
 use crate::data::random::{Purpose, Random};
-use crate::data::{ExampleSet, VectorField};
+use crate::error::invalid;
 use crate::runtime::{memory, simd};
-use crate::train::peers::{self, Peers, Shards};
+use crate::train::peers::{self, Peers};
 use crate::{Poll, Result};
 
 /// Rows from which the directions are estimated, and rounds of subspace iteration on them.
@@ -47,15 +48,17 @@ fn orthonormalize(rows: &mut [f32], width: usize) -> Vec<f32> {
 }
 
 impl Frame {
-    /// Shortens at most `rank` directions, for a layer of this shape. All `peers` get the same frame.
+    /// Shortens at most `rank` of the directions in which `set` varies. All `peers` get the same frame.
     pub fn new(
-        (set, field): (&ExampleSet, VectorField),
-        ((width, outputs), rank): ((usize, usize), usize),
-        (peers, shards): (Option<&dyn Peers>, Shards),
+        layer: &Linear,
+        set: &ExampleSet,
+        rank: usize,
+        peers: Option<&dyn Peers>,
         poll: Poll,
     ) -> Result<Self> {
-        let moments = Moments::of(set, (field, width), |_| 1.0, shards, poll);
-        let Moments { mean: centre, spread } = peers::together(peers, moments)?;
+        let ((width, outputs), field) = (layer.shape(), layer.features);
+        let inputs = layer.inputs.as_deref().ok_or_else(|| invalid!("the model has no centre"))?;
+        let Moments { mean: centre, spread } = inputs.clone();
         let scratch = peers::together(peers, memory::zeroed(rank.max(1) * outputs))?;
         if spread == 0.0 || rank < 2 {
             let spread = if spread > 0.0 { spread } else { 1.0 };
@@ -74,7 +77,7 @@ impl Frame {
         let (mut turned, mut scores) = (directions.clone(), vec![0.0; count * rank]);
         let mut variances = Vec::new();
         for _ in 0..ROUNDS {
-            super::matrix::transpose(&mut turned, super::Matrix { values: &directions, width });
+            transpose(&mut turned, Matrix { values: &directions, width });
             let sample = view(&sample, width);
             multiply(view_mut(&mut scores, rank), Accum::Replace, sample, view(&turned, rank), 1.0);
             let (scores, scale) =

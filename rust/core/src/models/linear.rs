@@ -1,9 +1,11 @@
 //! The layer under the router and the scorer: features in, one output per route.
 
+use std::sync::Arc;
+
 use super::input::check_outputs;
 use super::matrix::{self, copied, multiply};
 use super::workspace::add;
-use super::{Input, Loss, MAX_WEIGHTS, Matrix, Pass, Routes, Survey, Task, Workspace};
+use super::{Input, Loss, MAX_WEIGHTS, Matrix, Moments, Pass, Routes, Survey, Task, Workspace};
 use crate::data::{ExampleSet, Scalars, VectorField};
 use crate::error::ensure;
 use crate::runtime::memory::{self, Aligned};
@@ -31,6 +33,9 @@ pub struct Linear {
     pub(super) weights: Aligned<f32>,
     /// One for each output.
     pub(super) evidence: Vec<Evidence>,
+    /// Of the inputs that steps were taken on, if known. Later steps are centred on these, so that
+    /// a new route is told from the old ones even by rows that are all its own.
+    pub(super) inputs: Option<Arc<Moments>>,
 }
 
 impl Linear {
@@ -41,12 +46,23 @@ impl Linear {
             "features must be \"embedding\" or \"activations\""
         );
         let (routes, weights) = (Routes::default(), Aligned::zeroed(0)?);
-        Ok(Self { seed, features, routes, weights, evidence: Vec::new() })
+        Ok(Self { seed, features, routes, weights, evidence: Vec::new(), inputs: None })
     }
 
     pub(super) fn try_clone(&self) -> Result<Self> {
         let (routes, evidence) = (self.routes.clone(), self.evidence.clone());
-        Ok(Self { routes, evidence, weights: copied(&self.weights)?, ..*self })
+        Ok(Self {
+            routes,
+            evidence,
+            inputs: self.inputs.clone(),
+            weights: copied(&self.weights)?,
+            ..*self
+        })
+    }
+
+    /// The rows behind its oldest output.
+    pub(super) fn rows_seen(&self) -> f32 {
+        self.evidence.iter().map(|evidence| evidence.rows).fold(0.0, f32::max)
     }
 
     /// Whether it has weights yet.

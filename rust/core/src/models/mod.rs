@@ -34,8 +34,9 @@ pub use survey::Survey;
 pub use tokenizer::{ReconstructionMetrics, Tokenizer};
 pub use workspace::{Loss, Pass, Workspace};
 
-use crate::Result;
 use crate::data::{ExampleSet, Scalars, VectorField};
+use crate::train::peers::Shards;
+use crate::{Poll, Result};
 
 /// The most weights that a model may have.
 pub const MAX_WEIGHTS: usize = 1 << 30;
@@ -158,6 +159,19 @@ impl Model {
         Workspace::new(self.shape(), self.layer().is_none(), batch_size)
     }
 
+    /// The number of the task's rows, and the sums of their weights in the loss and of their squares.
+    pub(crate) fn weight_sums(&self, task: &Task) -> [f64; 3] {
+        (0..task.set.len()).map(|row| task.set.scalars(row)).fold([0.0; 3], |sums, scalars| {
+            let weight = task.weight(scalars) * self.own_weight(scalars);
+            [sums[0] + 1.0, sums[1] + weight, sums[2] + weight * weight]
+        })
+    }
+
+    /// The model's own factor on a row's weight.
+    fn own_weight(&self, scalars: &Scalars) -> f64 {
+        if matches!(self, Self::Router(_)) { scalars.quality.into() } else { 1.0 }
+    }
+
     /// The layer of a router or a scorer.
     pub fn layer(&self) -> Option<&Linear> {
         match self {
@@ -171,6 +185,21 @@ impl Model {
             Self::Tokenizer(_) => None,
             Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. }) => Some(layer),
         }
+    }
+
+    /// Adds this shard's and the others' inputs, so many in all, to those that a layer knows of.
+    pub(crate) fn note_inputs(
+        &mut self,
+        (set, rows): (&ExampleSet, usize),
+        shards: Shards,
+        poll: Poll,
+    ) -> Result<()> {
+        let Some(layer) = self.layer_mut() else { return Ok(()) };
+        let new = Moments::of(set, (layer.features, layer.shape().0), |_| 1.0, shards, poll)?;
+        let share = rows as f64 / (rows as f64 + f64::from(layer.rows_seen()));
+        let all = layer.inputs.as_ref().map(|old| old.merged(&new, share)).unwrap_or(new);
+        layer.inputs = Some(all.into());
+        Ok(())
     }
 
     /// Records that steps on the surveyed rows have gone into the weights.

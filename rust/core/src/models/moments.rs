@@ -5,6 +5,7 @@ use crate::runtime::simd;
 use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
+#[derive(Clone)]
 pub(super) struct Moments {
     pub mean: Vec<f32>,
     /// The root of a row's mean squared distance from the mean, or 0 if the rows are all alike.
@@ -12,6 +13,22 @@ pub(super) struct Moments {
 }
 
 impl Moments {
+    /// Of these rows and `other`'s together, where `other`'s are this share of them all.
+    pub fn merged(&self, other: &Self, share: f64) -> Self {
+        let gaps = self.mean.iter().zip(&other.mean).map(|(ours, theirs)| f64::from(theirs - ours));
+        let between = share * (1.0 - share) * gaps.clone().map(|gap| gap * gap).sum::<f64>();
+        let within = (1.0 - share) * self.spread.powi(2) + share * other.spread.powi(2);
+        Self {
+            mean: self
+                .mean
+                .iter()
+                .zip(gaps)
+                .map(|(ours, gap)| ours + (share * gap) as f32)
+                .collect(),
+            spread: (within + between).sqrt(),
+        }
+    }
+
     /// Of the rows of all shards, each counting as much as `weight(row)`.
     pub fn of(
         set: &ExampleSet,

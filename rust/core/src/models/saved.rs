@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::linear::Evidence;
-use super::{Linear, Matrix, Model, Router, Routes, Scorer, Tokenizer, kizzasi};
+use super::{Linear, Matrix, Model, Moments, Router, Routes, Scorer, Tokenizer, kizzasi};
 use crate::Result;
 use crate::data::VectorField;
 use crate::error::ensure;
@@ -11,6 +11,7 @@ use crate::records::check_finite;
 use crate::runtime::memory::Aligned;
 use crate::storage::{Archive, Format, Tensor};
 
+const CENTRE: &str = "centre";
 const EVIDENCE: &str = "evidence";
 /// What is assumed of a version 1 file, which does not say.
 const UNKNOWN_EVIDENCE: Evidence = Evidence { rows: 1000.0, penalty: 0.0, noise: 0.0 };
@@ -22,6 +23,9 @@ pub(crate) struct Layer {
     /// 0 before training.
     input_dim: usize,
     routes: Vec<String>,
+    /// Of the inputs, whose mean is a tensor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    spread: Option<f64>,
 }
 
 /// All of a model but its tensors.
@@ -46,6 +50,7 @@ impl Layer {
             features: layer.features,
             input_dim: layer.shape().0,
             routes: layer.routes.to_vec(),
+            spread: layer.inputs.as_ref().map(|inputs| inputs.spread),
         }
     }
 
@@ -59,6 +64,12 @@ impl Layer {
             layer.weights[weights.len()..].copy_from_slice(&archive.floats("bias", &[outputs])?);
             check_finite("weights", &layer.weights)?;
             layer.routes = Routes::new(self.routes)?;
+            if let Some(spread) = self.spread {
+                let mean = archive.floats(CENTRE, &[self.input_dim])?.into_owned();
+                check_finite(CENTRE, &mean)?;
+                ensure!(spread >= 0.0, "the inputs' spread is {spread}");
+                layer.inputs = Some(Moments { mean, spread }.into());
+            }
             layer.evidence = vec![UNKNOWN_EVIDENCE; outputs];
             if archive.tensors.contains_key(EVIDENCE) {
                 let values = archive.floats(EVIDENCE, &[outputs, 3])?;
@@ -85,11 +96,14 @@ impl Model {
         }
     }
 
-    /// A hash of the weights and the description, the same as in every earlier release.
+    /// A hash of all that version 1 knew of a model, so that its checkpoints still match.
     pub(crate) fn checksum(&self) -> Result<String> {
-        let mut archive = self.try_archive()?;
-        archive.tensors.remove(EVIDENCE);
-        Ok(archive.checksum())
+        let (mut model, mut tensors) = (self.description(), self.try_archive()?.tensors);
+        if let Description::Router { layer } | Description::Scorer { layer, .. } = &mut model {
+            layer.spread = None;
+        }
+        tensors.retain(|name, _| name != EVIDENCE && name != CENTRE);
+        Ok(Archive { tensors, ..Archive::new(Format::Model, &Content { model }) }.checksum())
     }
 
     /// As [`try_archive`](Self::try_archive), but panics if memory has run out.
@@ -118,6 +132,9 @@ impl Model {
                     EVIDENCE,
                     Tensor::borrowed(&[outputs, 3], bytemuck::cast_slice(&layer.evidence)),
                 );
+                if let Some(moments) = &layer.inputs {
+                    put(CENTRE, Tensor::borrowed(&[inputs], &moments.mean));
+                }
                 if let Self::Scorer(model) = self {
                     put("offsets", Tensor::borrowed(&[outputs], &model.offsets));
                 }

@@ -41,7 +41,8 @@ const LARGEST_WEIGHT: f32 = 2.5;
 /// Running means over all examples.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Means {
-    count: f32,
+    /// How many the centre and the variance rest on, those of training included.
+    inputs: f32,
     /// Of an input's squared distance from the centre.
     variance: f32,
     weight: f64,
@@ -86,13 +87,13 @@ fn follow(mean: &mut f32, value: f32, count: f32) {
 impl Scout {
     /// A scout that stands where the layer does.
     pub fn new(layer: &Linear) -> Result<Self> {
-        Ok(Self {
-            ahead: Aligned::zeroed(layer.weights.len())?,
-            centre: vec![0.0; layer.shape().0],
-            watches: vec![Watch::default(); layer.shape().1],
-            routes: layer.routes.clone(),
-            means: Means::default(),
-        })
+        let (mut centre, mut means) = (vec![0.0; layer.shape().0], Means::default());
+        if let Some(inputs) = &layer.inputs {
+            centre.clone_from(&inputs.mean);
+            (means.inputs, means.variance) = (layer.rows_seen(), inputs.spread.powi(2) as f32);
+        }
+        let (ahead, routes) = (Aligned::zeroed(layer.weights.len())?, layer.routes.clone());
+        Ok(Self { ahead, centre, watches: vec![Watch::default(); layer.shape().1], routes, means })
     }
 
     /// A copy, with room for any routes that the layer has gained.
@@ -118,8 +119,7 @@ impl Scout {
         let (scalars, input) = (task.set.scalars(row), task.set.vector(model.features(), row));
         let layer = model.layer().expect("a router or a scorer");
         let Some(own) = layer.output_of(&task.outputs, scalars) else { return Loss::default() };
-        let quality = if matches!(model, Model::Router(_)) { scalars.quality } else { 1.0 };
-        let weight = f64::from(scalars.weight) * f64::from(quality);
+        let weight = f64::from(scalars.weight) * model.own_weight(scalars);
         if weight == 0.0 {
             return Loss::default();
         }
@@ -140,8 +140,8 @@ impl Scout {
     /// Updates the running means, and returns the weight relative to a typical one.
     fn observe(&mut self, input: &[f32], weight: f64) -> f32 {
         let means = &mut self.means;
-        means.count = INPUT_MEMORY.min(means.count + 1.0);
-        let share = 1.0 / means.count;
+        means.inputs = INPUT_MEMORY.min(means.inputs + 1.0);
+        let share = 1.0 / means.inputs;
         self.centre
             .iter_mut()
             .zip(input)
@@ -228,7 +228,7 @@ impl Scout {
                 let mut moves = Vec::with_capacity(input.len() + 1);
                 moves.extend(input.iter().zip(&*centre).map(|(value, mean)| value - mean));
                 let (square, mut along) = (simd::sum_by(&moves, |x| x * x), [0.0]);
-                follow(&mut means.variance, square, means.count);
+                follow(&mut means.variance, square, means.inputs);
                 let factor = step * weight / square.max(means.variance).max(1e-30);
                 one_row::multiply(&mut along, &moves, centre);
                 moves.iter_mut().for_each(|value| *value *= factor);
@@ -291,7 +291,7 @@ impl Scout {
         scout.ahead.copy_from_slice(&ahead?);
         scout.centre.copy_from_slice(&centre?);
         scout.watches.copy_from_slice(bytemuck::cast_slice(&watches?));
-        ensure!(layer.is_trained() && means.count >= 0.0, "the state of its updates is damaged");
+        ensure!(layer.is_trained() && means.inputs >= 0.0, "the state of its updates is damaged");
         Ok(scout)
     }
 }

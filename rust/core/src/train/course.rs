@@ -85,18 +85,16 @@ impl Folds {
         Ok(Self { parts, count })
     }
 
-    /// The course that validates on part `fold`, and its number of held-out rows over all shards.
+    /// The course that validates on part `fold`.
     pub fn course(
         &self,
         request: &Request,
         (whole, measured): (&Course, &Task),
         fold: usize,
-    ) -> Result<(Course, usize)> {
+    ) -> Result<Course> {
         let (held, kept) = (0..self.parts.len()).partition(|&row| self.parts[row] == Some(fold));
-        let held: Vec<usize> = held;
-        let rows = peers::exchange(request.shards(), held.len())?.iter().sum();
         let batching = Batching { drop_last: false, ..whole.sampler.batching };
         let tasks = (whole.training.part(kept), Some(measured.part(held)));
-        Ok((Course::new(request, tasks, batching)?, rows))
+        Course::new(request, tasks, batching)
     }
 }

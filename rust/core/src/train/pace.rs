@@ -4,10 +4,10 @@
 //! ratio, so the epochs pass through fits of every strength, from barely any to a sure one. Steps are
 //! taken in a [`Frame`], so that neither an offset nor a few large directions slow them.
 
+use super::course::Course;
 use super::{Request, peers};
 use crate::adamw::{AdamW, Options, Settings};
-use crate::data::Sampler;
-use crate::models::{Frame, Model, Task};
+use crate::models::{Frame, Model};
 use crate::runtime::memory::Aligned;
 use crate::runtime::simd;
 use crate::{Poll, Result};
@@ -40,18 +40,13 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn new(
-        model: &Model,
-        request: &Request,
-        (task, sampler): (&Task, &Sampler),
-        poll: Poll,
-    ) -> Result<Self> {
+    pub fn new(model: &Model, request: &Request, course: &Course, poll: Poll) -> Result<Self> {
+        let (layer, sampler) = (model.layer().expect("a router or a scorer"), &course.sampler);
         let (shape, rows) = (model.shape(), sampler.rows_before(usize::MAX));
         // A direction costs a step as much as two rows of its batch do.
         let rank = LARGEST_RANK.min(sampler.rows_before(1) / 4).min(shape.0 / 4).min(rows / 16);
-        let ranks = (request.peers, request.shards());
         Ok(Self {
-            frame: Frame::new((&task.set, model.features()), (shape, rank), ranks, poll)?,
+            frame: Frame::new(layer, &course.training.set, rank, request.peers, poll)?,
             shape,
             reach: FIRST_REACH * if matches!(model, Model::Scorer(_)) { SCORER_REACH } else { 1.0 },
             step: peers::together(request.peers, Aligned::zeroed(model.weights().len()))?,

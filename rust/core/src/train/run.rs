@@ -2,6 +2,7 @@
 
 use super::checkpoint::{Folder, State};
 use super::course::{Course, Folds};
+use super::pace::Pace;
 use super::progress::Progress;
 use super::search::{self, Search, Verdict};
 use super::setup::{Method, Setup};
@@ -98,6 +99,10 @@ impl<'a> Run<'a> {
             run.setup.measured.outputs.clone_from(&run.setup.course.training.outputs);
             run.last_good.copy_from_slice(run.state.model.weights());
         }
+        if run.setup.method == Method::Search && request.choose.learning_rate {
+            let pace = Pace::new(&run.state.model, request, &run.setup.course, &|| observer.poll());
+            run.setup.pace = Some(pace?);
+        }
         Ok(run)
     }
 
@@ -118,7 +123,7 @@ impl<'a> Run<'a> {
             progress: Progress::new(setup.skipped),
             best_weights: None,
             first_weights: goes_back.then(|| copied(model.weights())).transpose()?,
-            search: Search::default(),
+            search: Search::new(setup.start),
             origin: setup.origin.clone(),
             model,
         };
@@ -218,7 +223,7 @@ impl<'a> Run<'a> {
         let folds = Folds::new(self.request, &self.setup.course, self.state.model.features())?;
         while self.state.search.folds < folds.count {
             let whole = (&self.setup.course, &self.setup.measured);
-            let (course, rows) = folds.course(self.request, whole, self.state.search.folds)?;
+            let course = folds.course(self.request, whole, self.state.search.folds)?;
             let held_out = course.validation.clone().expect("a fold has held-out rows");
             self.fold = Some(course);
             while !search::is_long_enough(&self.state.progress.history.validation_loss) {
@@ -230,10 +235,16 @@ impl<'a> Run<'a> {
             self.state.model.weights_mut().copy_from_slice(first);
             let mut losses = vec![self.measure(&held_out)?];
             losses.extend(&self.state.progress.history.validation_loss);
+            let sums = self.state.model.weight_sums(&held_out);
+            let [rows, weight, squares] = peers::total(self.request.shards(), Ok(sums))?;
+            // Uneven weights make rows count as fewer. A log loss is in nats already.
+            let per_row =
+                if matches!(self.state.model, Model::Scorer(_)) { 0.5 / losses[0] } else { 1.0 };
+            let nats = Some(per_row * weight * weight / squares).filter(|nats| nats.is_finite());
             let options = self.state.optimizer.options().clone();
             self.state.optimizer = AdamW::for_slices(&[self.last_good.len()], options)?;
             self.state.progress = Progress::new(self.setup.skipped);
-            self.state.search.add(&losses, rows);
+            self.state.search.add(&losses, rows as usize, nats.unwrap_or(0.0));
         }
         (self.fold, self.state.first_weights) = (None, None);
         let (search, setup) = (&self.state.search, &self.setup);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::course::Course;
 use super::pace::{self, Pace};
-use super::search::{MOST_EPOCHS, Verdict};
+use super::search::{MOST_EPOCHS, Start, Verdict};
 use super::{Choose, Request, peers};
 use crate::adamw::{AdamW, Decay, Options, Schedule};
 use crate::data::{Batching, ExampleSet, Sampling};
@@ -36,8 +36,9 @@ pub(super) struct Setup {
     pub measured: Task,
     pub batch_config: BatchConfig,
     options: Options,
-    /// If the learning rate is ours to choose.
+    /// If the learning rate is ours to choose. It is made once any checkpoint has been read.
     pub pace: Option<Pace>,
+    pub start: Start,
     pub skipped: usize,
     pub loss_limit: f64,
     /// Everything that decides the run's bits, but for its starting weights and its length.
@@ -186,11 +187,22 @@ impl Setup {
         let mut report =
             agree(request, peers::together(request.peers, Report::new(model, request, poll))?)?;
         let (mut batch_config, mut options) = settings(model, request)?;
-        let (survey, is_new) = (&report.training, model.shape().0 == 0);
+        let (survey, before) = (&report.training, model.shape());
         ensure!(survey.width.is_some(), "there are no examples to train on");
         peers::together(request.peers, model.adapt(survey))?;
+        let (is_new, absent) =
+            (before.0 == 0, model.routes().len().saturating_sub(survey.routes.len()));
+        let start = match model {
+            Model::Router(_) if 2 * absent > before.1 => Start::OneSided,
+            _ if before == model.shape() => Start::Trained,
+            _ => Start::Untrained,
+        };
         let method = method(model, request, &batch_config, survey);
         let is_balanced = request.sampling == Sampling::Balanced;
+        if matches!(model, Model::Router(_)) || method == Method::Search {
+            let rows = (request.data, survey.totals(false).rows);
+            peers::together(request.peers, model.note_inputs(rows, request.shards(), poll))?;
+        }
         if method != Method::Ridge {
             model.count_rows(survey);
         }
@@ -220,9 +232,6 @@ impl Setup {
             batching.batch_size
         );
 
-        let pace = (method == Method::Search && request.choose.learning_rate)
-            .then(|| Pace::new(model, request, (&course.training, &course.sampler), poll))
-            .transpose()?;
         if method == Method::Given && options.schedule.decay != Decay::Constant {
             let steps =
                 (course.sampler.batches() as u64).saturating_mul(batch_config.epochs as u64);
@@ -243,7 +252,8 @@ impl Setup {
             measured,
             batch_config,
             options,
-            pace,
+            pace: None,
+            start,
             identity,
         })
     }
