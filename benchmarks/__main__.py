@@ -7,7 +7,17 @@ import ferrostep as fs
 
 from .harness import Bench
 
-SUITES = ["optimizer", "examples", "models", "everyday", "saving", "commands", "jobs"]
+SUITES = [
+    "optimizer",
+    "sparse",
+    "examples",
+    "loader",
+    "models",
+    "everyday",
+    "saving",
+    "commands",
+    "jobs",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -15,13 +25,13 @@ if __name__ == "__main__":
         "suites",
         nargs="*",
         default=SUITES,
-        help=f"{', '.join(SUITES)}; on request growth, interrupts, ranks, finetune, originals",
+        help=f"{', '.join(SUITES)}; on request growth, interrupts, ranks, iterations, originals",
     )
     parser.add_argument(
         "--only", default="", help="run the cases whose name holds this; | separates several"
     )
     parser.add_argument("--banking77", help="Banking77's training set as embedded JSON Lines")
-    parser.add_argument("--csv", help="Banking77's training set as text, for finetune")
+    parser.add_argument("--csv", help="Banking77's training set as text, for iterations")
     arguments = parser.parse_args()
 
     print(f"ferrostep {fs.__version__}, {fs.simd_level()}, {fs.get_num_threads()} threads")

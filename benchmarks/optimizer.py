@@ -1,13 +1,10 @@
 """One AdamW step, through the NumPy class and the torch class."""
 
 import contextlib
-import ctypes
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +16,7 @@ import torch
 import ferrostep as fs
 import ferrostep.torch
 
-from .harness import Bench, Call
+from .harness import Bench, Call, measure
 
 K, M = 2**10, 2**20
 SIZES = {
@@ -30,6 +27,12 @@ SIZES = {
     "16M": [16 * M],
     "64M": [64 * M],
 }
+SHAPES = SIZES | {
+    "10,000 tensors of 7": [7] * 10_000,
+    "50 tensors of 100k": [100_000] * 50,
+    "odd shapes, 98k": [(383, 97), 97, (1001, 61), 3],
+    "channels-last, 1.2M": [(128, 128, 3, 3)] * 8,
+}
 Shapes = Sequence[Any]
 
 
@@ -39,9 +42,7 @@ def _random(shapes: Shapes, dtype: Any = np.float32) -> list[Any]:
 
 
 def numpy_class(shapes: Shapes, dtype: Any = np.float32, **options: Any) -> Call:
-    optimizer = fs.AdamW(
-        _random(shapes, dtype), **{"check_finite": False, "weight_decay": 0.01, **options}
-    )
+    optimizer = fs.AdamW(_random(shapes, dtype), **{"weight_decay": 0.01, **options})
     grads = _random(shapes, dtype)
     return lambda: optimizer.step(grads)
 
@@ -55,6 +56,15 @@ def _parameters(shapes: Shapes, **to: Any) -> list[torch.Tensor]:
 
 def torch_class(shapes: Shapes, to: Any = None, **options: Any) -> Call:
     return ferrostep.torch.AdamW(_parameters(shapes, **to or {}), **options).step
+
+
+def adam(kind: Any, shapes: Shapes, **options: Any) -> Call:
+    return kind(_parameters(shapes), weight_decay=0.01, **options).step
+
+
+def first_step(kind: Any, shapes: Shapes, **options: Any) -> Call:
+    params = _parameters(shapes)
+    return lambda: kind(params, **options).step()
 
 
 def fused(shapes: Shapes, to: Any = None, clip: bool = False) -> Call:
@@ -94,25 +104,10 @@ def jitted_optax(shapes: Shapes) -> Call:
     return step
 
 
-def streaming(shapes: Shapes) -> Call:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("stream.rs"), Path(folder, "stream.so")
-        subprocess.run(
-            ["rustc", "--edition=2024", "-O", "--crate-type=cdylib", "-o", library, source],
-            check=True,
-        )
-        stream = ctypes.CDLL(str(library)).stream
-    (size,) = shapes
-    # Staggered, as our own state is.
-    arrays = [np.ones(size + shift, np.float32)[shift:] for shift in range(0, 4 * 65808, 65808)]
-    starts = (ctypes.c_void_p * 4)(*(array.ctypes.data for array in arrays))
-    return lambda: stream(starts, *map(ctypes.c_size_t, (len(arrays[0]), fs.get_num_threads())))
-
-
 def _faded() -> Call:
     """After one gradient and 3,000 of zero, the first moment has passed through the subnormals."""
     optimizer, zeros = (
-        fs.AdamW(np.ones(64 * K, np.float32), check_finite=False),
+        fs.AdamW(np.ones(64 * K, np.float32)),
         np.zeros(64 * K, np.float32),
     )
     optimizer.step(np.ones_like(zeros))
@@ -122,79 +117,80 @@ def _faded() -> Call:
 
 
 def run(bench: Bench) -> None:
-    def row(case: str, ours: Any, **peers: Any) -> None:
-        if bench.wants(case):
-            bench.compare(
-                case, ours(), {name.replace("_", " "): make() for name, make in peers.items()}
-            )
+    def rows(size: str, ours: dict[str, Any], peers: dict[str, Any]) -> None:
+        """Each maker takes the shapes. All of `ours` take turns with one set of peers."""
+        shapes = SHAPES[size]
+        ours = {f"{size}, {case}": make for case, make in ours.items()}
+        if wanted := {case: make(shapes) for case, make in ours.items() if bench.wants(case)}:
+            times = measure({**wanted, **{name: make(shapes) for name, make in peers.items()}})
+            for case in wanted:
+                bench.report(case, {"ferrostep": times[case], **{p: times[p] for p in peers}})
 
-    bench.heading("AdamW step, f32")
-    for name, s in SIZES.items():
-        peers = {"torch_fused": lambda s=s: fused(s), "DeepSpeed": lambda s=s: deepspeed(s)}
-        row(
-            f"{name}, NumPy class",
-            lambda s=s: numpy_class(s),
-            **peers,
-            optax=lambda s=s: jitted_optax(s),
-        )
-        row(f"{name}, torch class", lambda s=s: torch_class(s), **peers)
+    def both(label: str, **options: Any) -> dict[str, Any]:
+        return {
+            f"{label}torch class": partial(torch_class, **options),
+            f"{label}NumPy class": partial(numpy_class, **options),
+        }
 
-    for name in ("16M", "64M"):
-        s = SIZES[name]
-        row(
-            f"{name}, against memory",
-            lambda s=s: numpy_class(s),
-            streaming_loop=lambda s=s: streaming(s),
-        )
+    def with_unchecked(label: str, **options: Any) -> dict[str, Any]:
+        unchecked = partial(numpy_class, check_finite=False, **options)
+        return {**both(label, **options), f"{label}NumPy class, unchecked": unchecked}
 
-    bench.heading("Clipping and 8-bit moments")
-    for name in ("16M", "64M"):
-        s = SIZES[name]
-        plain = {"torch_fused": lambda s=s: fused(s), "DeepSpeed": lambda s=s: deepspeed(s)}
-        clipped = {"torch_clip_+_fused": lambda s=s: fused(s, clip=True)}
-        row(f"{name}, clipped", lambda s=s: numpy_class(s, max_grad_norm=1.0), **clipped)
-        row(f"{name}, 8-bit", lambda s=s: numpy_class(s, moments="8bit"), **plain)
-        row(
-            f"{name}, 8-bit, clipped",
-            lambda s=s: numpy_class(s, moments="8bit", max_grad_norm=1.0),
-            **clipped,
-        )
+    fastest = {"torch fused": fused, "DeepSpeed": deepspeed}
+    bench.heading("AdamW step, float32")
+    for size in SIZES:
+        rows(size, with_unchecked(""), {**fastest, "optax": jitted_optax})
 
-    bench.heading("Against our own plain step")
-    for name, s in SIZES.items():
-        row(
-            f"{name}, check_finite=True",
-            lambda s=s: numpy_class(s, check_finite=True),
-            unchecked=lambda s=s: numpy_class(s),
-        )
-    row("64k, after 3,000 zero gradients", _faded, early_steps=lambda: numpy_class(SIZES["64k"]))
+    bench.heading("Compact moments")
+    for size in ("1M", "16M", "64M"):
+        ours = with_unchecked("bf16 moments, ", moments="bf16")
+        rows(size, ours | with_unchecked("8-bit moments, ", moments="8bit"), fastest)
 
-    bench.heading("Other types and shapes")
-    types = {
-        "f64": (np.float64, torch.float64),
-        "bf16": (ml_dtypes.bfloat16, torch.bfloat16),
-        "f16": (np.float16, torch.float16),
+    bench.heading("Clipping")
+    clipped = {"torch clip + fused": partial(fused, clip=True)}
+    for size in ("16M", "64M"):
+        ours = both("clipped, ", max_grad_norm=1.0)
+        for label, moments in (("bf16", "bf16"), ("8-bit", "8bit")):
+            ours |= both(f"clipped, {label} moments, ", max_grad_norm=1.0, moments=moments)
+        rows(size, ours, clipped)
+
+    bench.heading("Other types")
+    types = {"float64": np.float64, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+    for name, dtype in types.items():
+        to = {"dtype": getattr(torch, name)}
+        for size in ("64k", "1M", "16M"):
+            ours = {f"{name}, NumPy class": partial(numpy_class, dtype=dtype)}
+            for moments in ("full", "bf16", "8bit")[: 1 if name == "float64" else 3]:
+                ours[f"{name}, {moments} moments, torch class"] = partial(
+                    torch_class, to=to, moments=moments
+                )
+            rows(size, ours, {"torch fused": partial(fused, to=to)})
+
+    bench.heading("Other shapes and rules")
+    for size in ("10,000 tensors of 7", "odd shapes, 98k"):
+        rows(size, both(""), {"torch fused": fused})
+    to = {"memory_format": torch.channels_last}
+    ours = {
+        "torch class": partial(torch_class, to=to),
+        "bf16 moments": partial(torch_class, to=to, moments="bf16"),
+        "8-bit moments": partial(torch_class, to=to, moments="8bit"),
     }
-    for label, (ours, theirs) in types.items():
-        for name in ("64k", "1M", "16M"):
-            s = SIZES[name]
-            row(
-                f"{name}, {label}",
-                lambda s=s, t=ours: numpy_class(s, t),
-                torch_fused=lambda s=s, t=theirs: fused(s, {"dtype": t}),
-            )
-    tiny, odd = [7] * 10_000, [(383, 97), 97, (1001, 61), 3]
-    for name, s in (("10,000 tensors of 7", tiny), ("odd shapes, 98k", odd)):
-        row(f"{name}, NumPy class", lambda s=s: numpy_class(s), torch_fused=lambda s=s: fused(s))
-        row(f"{name}, torch class", lambda s=s: torch_class(s), torch_fused=lambda s=s: fused(s))
-    filters, last = [(128, 128, 3, 3)] * 8, {"memory_format": torch.channels_last}
-    row(
+    rows("channels-last, 1.2M", ours, {"torch fused": partial(fused, to=to)})
+    rows(
         "channels-last, 1.2M",
-        lambda: torch_class(filters, last),
-        torch_fused=lambda: fused(filters, last),
+        {"clipped": partial(torch_class, to=to, max_grad_norm=1.0)},
+        {"torch clip + fused": partial(fused, to=to, clip=True)},
     )
-    row(
-        "channels-last, 1.2M, clipped",
-        lambda: torch_class(filters, last, max_grad_norm=1.0),
-        **{"torch_clip_+_fused": lambda: fused(filters, last, clip=True)},
-    )
+    for size in ("64k", "16M"):
+        rows(
+            size,
+            {"Adam with L2": partial(adam, ferrostep.torch.Adam)},
+            {"torch fused": partial(adam, torch.optim.Adam, fused=True)},
+        )
+    for size in ("1k", "200 tensors of 4k", "50 tensors of 100k", "16M"):
+        rows(
+            size,
+            {"construction and first step": partial(first_step, ferrostep.torch.AdamW)},
+            {"torch fused": partial(first_step, torch.optim.AdamW, fused=True)},
+        )
+    rows("64k", {"after 3,000 zero gradients": lambda _: _faded()}, {"early steps": numpy_class})
