@@ -36,6 +36,8 @@ class _Array(NamedTuple):
     dtype: torch.dtype
     #: Where it is not the parameter's.
     shape: torch.Size | None
+    #: Whether the kernel goes through it in row-major order, whatever the parameter's layout.
+    is_blockwise: bool
 
 
 class _Plan(NamedTuple):
@@ -49,15 +51,17 @@ def _plan(dtype: torch.dtype, shape: torch.Size, format: Format) -> _Plan:
     real_shape = torch.Size([*shape, 2]) if dtype.is_complex else shape
     name = str(dtype.to_real()).removeprefix("torch.")
     layout = StateLayout(name, real_shape, format.moments, format.amsgrad, format.lazy)
-    arrays = []
-    for name, type_name, own_shape in layout.arrays():
-        kind = getattr(torch, type_name)
+    arrays, described = [], layout.arrays()
+    is_blockwise = any(own_shape is not None for _, _, own_shape in described)
+    for name, type_name, own_shape in described:
+        kind, size = getattr(torch, type_name), None
         if own_shape is not None:
-            arrays.append(_Array(name, kind, torch.Size(own_shape)))
+            size = torch.Size(own_shape)
         elif dtype.is_complex and kind in (torch.float32, torch.float64):
-            arrays.append(_Array(name, kind.to_complex(), None))
-        else:
-            arrays.append(_Array(name, kind, real_shape if dtype.is_complex else None))
+            kind = kind.to_complex()
+        elif dtype.is_complex:
+            size = real_shape
+        arrays.append(_Array(name, kind, size, is_blockwise))
     counts = () if format.count_dtype is None else (format.count_dtype, torch.float32)
     is_exact = layout.needs_exact_count() and counts
     return _Plan(layout, arrays, (torch.float64,) if is_exact else (*counts, torch.float64))
@@ -72,9 +76,9 @@ def _plan_for(param: Tensor, format: Format) -> _Plan:
 
 
 def _allocated(param: Tensor, array: _Array) -> Tensor:
-    """Uninitialized, and laid out as the parameter is."""
-    if array.shape is not None:
-        return torch.empty(array.shape, dtype=array.dtype, device="cpu")
+    """Uninitialized, and laid out in the order in which the kernel goes through it."""
+    if array.shape is not None or (array.is_blockwise and not param.is_contiguous()):
+        return torch.empty(array.shape or param.shape, dtype=array.dtype, device="cpu")
     if param.numel() < _LARGE or is_dtensor(param):
         return torch.empty_like(param, dtype=array.dtype)
     strides = (param if param.is_contiguous() else torch.empty_like(param, device="meta")).stride()

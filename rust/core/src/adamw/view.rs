@@ -73,6 +73,9 @@ pub(super) struct Axis {
     pub stride: isize,
 }
 
+/// A block holds at least ten runs of this length.
+const SHORT_RUN: usize = 25;
+
 /// Elements are numbered in row-major order, whatever their order in memory.
 #[derive(Clone, Debug)]
 pub struct View {
@@ -199,7 +202,7 @@ impl View {
         low..high
     }
 
-    /// Calls `visit(i, address)` for the elements `first + i` of `range`.
+    /// Calls `visit(i, address)` for the elements `first + i` of `range`. With one axis, that is in order.
     #[inline(always)]
     pub(super) fn walk(&self, range: Range<usize>, mut visit: impl FnMut(usize, *mut u8)) {
         if range.is_empty() {
@@ -216,12 +219,20 @@ impl View {
         }
         let (position, mut done) = (&mut position[..], 0);
         while done < range.len() {
-            let mut advance = (axes[0].len - position[0]).min(range.len() - done);
-            for step in 0..advance {
-                visit(done + step, address.wrapping_offset(step as isize * axes[0].stride));
+            let (inner, left) = (axes[0], range.len() - done);
+            // Runs as short as a convolution's kernel are taken side by side, for a longer loop.
+            let is_short = position[0] == 0 && inner.len <= SHORT_RUN && 2 * inner.len <= left;
+            let (level, across) = if is_short { (1, inner.len) } else { (0, 1) };
+            let mut advance = (axes[level].len - position[level]).min(left / across);
+            for offset in 0..across {
+                let first = address.wrapping_offset(offset as isize * inner.stride);
+                for step in 0..advance {
+                    let address = first.wrapping_offset(step as isize * axes[level].stride);
+                    visit(done + step * across + offset, address);
+                }
             }
-            done += advance;
-            for (axis, at) in axes.iter().zip(&mut *position) {
+            done += advance * across;
+            for (axis, at) in axes.iter().zip(&mut *position).skip(level) {
                 *at += advance;
                 address = address.wrapping_offset(advance as isize * axis.stride);
                 if *at < axis.len {
