@@ -148,5 +148,7 @@ if __name__ == "__main__":
     every_rank_names_the_cause(own_rank, scratch)
     disagreement_is_refused(own_rank)
     the_optimizer_works_under_torchs_wrappers(own_rank)
+    # FSDP keeps the group alive, and gloo aborts if it is still freeing a tensor as Python exits.
+    dist.barrier()
     dist.destroy_process_group()
     print("checked")

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use ferrostep_core::adamw::{AdamW, Options};
+use ferrostep_core::adamw::{AdamW, Moments, Options};
 use ferrostep_core::data::Builder;
 use ferrostep_core::records::{TrainingConfig, TrainingExample};
 use ferrostep_core::storage::Archive;
@@ -21,10 +21,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     if let Ok(archive) = Archive::from_bytes(bytes) {
-        let options = Options::new((&TrainingConfig::default()).into());
-        let mut optimizer = AdamW::for_slices(&[5], options).expect("valid");
-        if optimizer.restore(&archive).is_ok() {
-            let _ = optimizer.step_slices(&mut [&mut [1.0; 5]], &[&[1.0; 5]]);
+        // Loading converts whichever format was stored to the optimizer's own.
+        for (&moments, lazy) in Moments::ALL.iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+            let mut options = Options::new((&TrainingConfig::default()).into());
+            (options.groups[0].moments, options.groups[0].lazy) = (moments, lazy);
+            let mut optimizer = AdamW::for_slices(&[5], options).expect("valid");
+            if optimizer.restore(&archive).is_ok() {
+                let _ = optimizer.step_slices(&mut [&mut [1.0; 5]], &[&[1.0; 5]]);
+            }
         }
     }
 });

@@ -1,7 +1,7 @@
 """AdamW and training-example batching for CPUs, with a Rust engine.
 
-`ferrostep.torch` has the torch optimizer, `ferrostep.reference` the plain update rule, and
-`ferrostep.jobs` SageMaker-style training jobs. Importing `ferrostep` loads none of them.
+`ferrostep.torch` has the torch optimizers and loader, `ferrostep.reference` the plain update rules,
+and `ferrostep.jobs` SageMaker-style training jobs. Importing `ferrostep` loads none of them.
 """
 
 from . import _pickles  # noqa: F401
@@ -18,7 +18,9 @@ from ._core import (
 from .batches import Batches
 from .examples import ExampleSet, Skipped
 from .models import (
+    Chosen,
     ContinuousTokenizer,
+    CostCurve,
     Epoch,
     History,
     ReconstructionMetrics,
@@ -35,7 +37,9 @@ __all__ = [
     "Batch",
     "BatchConfig",
     "Batches",
+    "Chosen",
     "ContinuousTokenizer",
+    "CostCurve",
     "Epoch",
     "ExampleSet",
     "History",

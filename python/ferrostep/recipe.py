@@ -7,25 +7,45 @@ import time
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from . import _core
 from ._core import BatchConfig, TrainingConfig
 from ._files import StrPath, check_output
+from .batches import Sampling
 from .examples import ExampleSet
 from .examples.formats import find_files
-from .examples.loading import Storage
+from .examples.loading import OnError, Storage
 from .examples.selection import FIELDS
 from .models import ContinuousTokenizer, Router, Scorer, load
 from .models.distributed import Transport, launched_group, together
 from .models.plots import plot_figure
-from .models.trainable import Features, Sampling, Setting
+from .models.trainable import AnyModel, Features, Setting
 from .models.training import Epoch, exit_on_sigterm
-from .optimizer import Schedule
+from .optimizer.schedule import Decay, Schedule
 
 Kind: TypeAlias = Literal["tokenizer", "router", "scorer"]
 MODELS: tuple[Kind, ...] = typing.get_args(Kind)
 _CONFIG = TrainingConfig()
+
+
+class RunSummary(TypedDict):
+    """What `Recipe.run` returns, and `ferrostep train --json` prints."""
+
+    model: Kind
+    out: str
+    rank: int
+    rows: int
+    skipped: int
+    epochs: int
+    stopped_early: bool
+    loss: float
+    seconds: float
+    simd: str
+    threads: int
+    metrics: dict[str, Any]
+    validation_metrics: NotRequired[dict[str, Any]]
+    chosen: NotRequired[dict[str, Any]]
 
 
 def _option(default: Any, text: str, **command_line: str) -> Any:
@@ -69,9 +89,7 @@ class Recipe:
     sampling: Sampling = _option("uniform", "how an epoch's rows are drawn")
     max_grad_norm: float | None = _option(None, "clip the gradient to this norm")
     warmup_steps: int = _option(0, "steps over which the learning rate rises")
-    decay: Literal["constant", "linear", "cosine"] = _option(
-        "constant", "how the learning rate then falls"
-    )
+    decay: Decay = _option("constant", "how the learning rate then falls")
     early_stopping_patience: int | None = _option(
         None, "stop after this many epochs with no improvement"
     )
@@ -88,9 +106,7 @@ class Recipe:
         None, "a further column or key to keep", flag="--extra", metavar="NAME"
     )
     storage: Storage = _option("auto", "where the examples are kept")
-    on_error: Literal["raise", "skip"] = _option(
-        "raise", "skip leaves bad examples out and reports them"
-    )
+    on_error: OnError = _option("raise", "skip leaves bad examples out and reports them")
     plot: str | None = _option(None, "draw the loss curves", metavar="IMAGE")
 
     def __post_init__(self) -> None:
@@ -130,14 +146,14 @@ class Recipe:
             "max_grad_norm": self.max_grad_norm,
         }
 
-    def _build(self, width: int) -> ContinuousTokenizer | Router | Scorer:
+    def _build(self, width: int) -> AnyModel:
         if self.model == "tokenizer":
             embed_dim = 1 if self.embed_dim is None else self.embed_dim
             return ContinuousTokenizer(width, embed_dim, self.seed)
         return (Router if self.model == "router" else Scorer)(self.seed, features=self.features)
 
-    def _load(self, path: StrPath) -> ContinuousTokenizer | Router | Scorer:
-        model: ContinuousTokenizer | Router | Scorer = load(path)
+    def _load(self, path: StrPath) -> AnyModel:
+        model = load(path)
         if (kind := model._model.kind()) != self.model:
             raise ValueError(f"{path} holds a {kind}, not a {self.model}")
         for name in ("embed_dim", "features", "seed"):
@@ -172,7 +188,7 @@ class Recipe:
         progress: bool | None = None,
         read: Callable[[Sequence[StrPath]], ExampleSet] | None = None,
         save_if_stopped: bool = True,
-    ) -> dict[str, Any]:
+    ) -> RunSummary:
         """Read `data`, train, save the model at `out`, and return a summary.
 
         Under a launcher that sets WORLD_SIZE, the ranks train together and rank 0 writes. With
@@ -234,7 +250,7 @@ class Recipe:
                 return dataclasses.asdict(model.evaluate(rows, sharded=shards is not None))
 
             counts = shards.exchange(b"%d" % len(examples)) if shards else [len(examples)]
-            summary = {
+            summary: RunSummary = {
                 "model": self.model,
                 "out": str(out),
                 "rank": group.rank if group else 0,

@@ -40,11 +40,26 @@ _PROBE_STEPS = 200
 # With TrainingConfig's defaults, the decay of one step would be lost in float32's rounding.
 _REVEALING = TrainingConfig(learning_rate=0.01, weight_decay=0.1)
 # Each differs from the value above, and from every library's default.
-_UNUSUAL = {"learning_rate": 0.004, "weight_decay": 0.3, "beta1": 0.75, "beta2": 0.98, "eps": 1e-4}
+_UNUSUAL: dict[str, Any] = {
+    "learning_rate": 0.004,
+    "weight_decay": 0.3,
+    "beta1": 0.75,
+    "beta2": 0.98,
+    "eps": 1e-4,
+}
 
 
 def step(state: State, grad: Array, t: float, config: TrainingConfig) -> State:
-    """The parameter and its two moments after update number `t`, counted from 1."""
+    """The parameter and its two moments after update number `t`, counted from 1.
+
+    Example:
+        >>> import numpy as np, ferrostep as fs
+        >>> from ferrostep import reference
+        >>> state, config = (np.ones(1), np.zeros(1), np.zeros(1)), fs.TrainingConfig()
+        >>> param, m, v = reference.step(state, np.ones(1), 1, config)
+        >>> param.round(6).tolist()
+        [0.999]
+    """
     param, m, v = state
     m = config.beta1 * m + (1 - config.beta1) * grad
     v = config.beta2 * v + (1 - config.beta2) * grad**2

@@ -73,5 +73,7 @@ if __name__ == "__main__":
     name, scratch, own_rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     dist.init_process_group("gloo", (scratch / "rendezvous").as_uri(), rank=own_rank, world_size=2)
     {"fsdp2": fsdp2, "zero_offload": zero_offload}[name](scratch, own_rank)
+    # FSDP keeps the group alive, and gloo aborts if it is still freeing a tensor as Python exits.
+    dist.barrier()
     dist.destroy_process_group()
     print("checked")

@@ -58,7 +58,9 @@ def train(offline, s3, bucket, source, tmp_path, monkeypatch):
 
     for name in ("2", "4"):
         s3.put_object(Bucket=bucket, Key=f"train/{name}", Body=b"")
-    role = boto3.client("iam").create_role(RoleName=bucket, AssumeRolePolicyDocument=json.dumps(TRUST))
+    role = boto3.client("iam").create_role(
+        RoleName=bucket, AssumeRolePolicyDocument=json.dumps(TRUST)
+    )
 
     make_call, sent = BaseClient._make_api_call, []
 
@@ -104,14 +106,18 @@ def train(offline, s3, bucket, source, tmp_path, monkeypatch):
 def test_the_script_sees_what_the_drivers_show_it(train, tmp_path, variant):
     from sagemaker.train.distributed import Torchrun
 
-    options = {"archive": {"packed": True}, "torchrun": {"distributed": Torchrun()}}.get(variant, {})
+    options = {"archive": {"packed": True}, "torchrun": {"distributed": Torchrun()}}.get(
+        variant, {}
+    )
     job = jobs.run_local(train(REPORT, hyperparameters=dict(HYPERPARAMETERS), **options))
     ours, theirs, commands = json.loads(fetched(job, tmp_path / "got")["seen"])
     for variables in (ours, theirs):  # Only here does the order of keys differ.
         variables["SM_TRAINING_ENV"] = json.loads(variables["SM_TRAINING_ENV"])
     assert ours == theirs
     assert commands[0] == commands[1]
-    assert "requirements.txt (not installed" in job["SecondaryStatusTransitions"][0]["StatusMessage"]
+    assert (
+        "requirements.txt (not installed" in job["SecondaryStatusTransitions"][0]["StatusMessage"]
+    )
 
 
 def test_a_torch_script_averages_gradients_over_two_hosts(train, tmp_path):

@@ -127,7 +127,7 @@ def test_an_exact_rule_is_found_among_repeated_and_constant_features():
 @pytest.mark.parametrize(("rows", "draws", "flukes"), [(40, 50, 1), (400, 10, 0), (3000, 2, 0)])
 @pytest.mark.parametrize("wrong", [1, 0.8, 0.3])
 def test_the_router_is_no_worse_than_the_class_shares(rows, draws, flukes, wrong):
-    """A few rows of noise can show a pattern by chance, which no method can tell from a real one."""
+    """A few rows of noise can show a pattern by chance, and no method can know that."""
     x, excess = embeddings(5000, 100), []
     for draw in range(draws):
         random = np.random.default_rng([rows, draw])

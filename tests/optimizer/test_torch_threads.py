@@ -9,7 +9,7 @@ from support import python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")
 
 SETUP = """
-        import os, pathlib, signal, threading, time, torch
+        import os, pathlib, signal, sys, threading, time, torch
         from ferrostep.torch import AdamW
         def optimizer_of(*sizes):
             params = [torch.nn.Parameter(torch.ones(size)) for size in sizes]
@@ -65,6 +65,7 @@ def test_another_thread_may_take_the_memory_away():
                 with torch.no_grad():
                     param.set_(torch.ones(1 << 22))
 
+        sys.setswitchinterval(1e-4)
         thread = threading.Thread(target=meddle)
         thread.start()
         while thread.is_alive():

@@ -32,6 +32,7 @@ OPTIMIZERS = {
         {"moments": "8bit", "amsgrad": True, "schedule": fs.Schedule(2)},
     ),
     "bf16": (np.float16, {"moments": "bf16", "lazy": True}),
+    "bytes": (np.float32, {"moments": "8bit", "lazy": True}),
 }
 GRADIENT = np.float32([1, -2, 0, 0.5, 64])
 

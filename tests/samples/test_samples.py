@@ -47,7 +47,7 @@ def assert_moments_alike(found, expected):
 @pytest.mark.parametrize("kind", made.OPTIMIZERS)
 def test_optimizer_state(kind, folder):
     path = folder / f"{kind}-optimizer.safetensors"
-    if (kind, folder.name) == ("bf16", "v1"):
+    if folder.name == "v1" and kind in ("bf16", "bytes"):
         pytest.skip("version 1 had no such moments")
     loaded, full = made.stepped_optimizer(kind, 0), made.stepped_optimizer(kind, 0, moments=None)
     loaded.load(path)

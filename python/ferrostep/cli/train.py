@@ -107,5 +107,5 @@ def _train(arguments: argparse.Namespace) -> None:
     )
     if not arguments.json:
         summary.get("chosen", {}).pop("held_out_loss", None)
-    if summary.pop("rank") == 0:
-        show(summary, arguments.json)
+    if summary["rank"] == 0:
+        show({name: value for name, value in summary.items() if name != "rank"}, arguments.json)

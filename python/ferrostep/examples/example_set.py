@@ -241,6 +241,12 @@ class ExampleSet:
         """From an Arrow, pandas, polars, DuckDB or Hugging Face table.
 
         The options are as for `read`. With `storage="shared"`, float32 vectors stay in the table.
+
+        Example:
+            >>> import ferrostep as fs, pyarrow as pa
+            >>> table = pa.table({"embedding": [[0.0], [1.0]], "label": [4, None]})
+            >>> fs.ExampleSet.from_arrow(table, columns={"route": "label", "quality": None}).route
+            ['4', None]
         """
         from . import frames
 
@@ -350,6 +356,12 @@ class ExampleSet:
 
         A row must have all of `tags` and of `context`, and any one of `route`. The quality bounds
         are inclusive. `mask` has one bool a row.
+
+        Example:
+            >>> import ferrostep as fs
+            >>> data = fs.ExampleSet.from_arrays([[0], [1], [2]], [0.2, 0.9, 1], route=[1, 1, 2])
+            >>> data.filter(route=1, min_quality=0.5).embedding.tolist()
+            [[1.0]]
         """
         if mask is not None:
             mask = np.asarray(mask)
@@ -367,6 +379,13 @@ class ExampleSet:
         """Two views: the rest, and a random `fraction` of the rows. Both keep their order.
 
         With `stratify`, each route is split in that proportion.
+
+        Example:
+            >>> import ferrostep as fs
+            >>> data = fs.ExampleSet.from_arrays([[0.0]] * 10, route=["a", "b"] * 5)
+            >>> train, test = data.split(0.2, stratify=True)
+            >>> len(train), sorted(test.route)
+            (8, ['a', 'b'])
         """
         rest, held_out = self._examples.split(fraction, seed, stratify)
         return self._wrap(rest), self._wrap(held_out)

@@ -13,6 +13,7 @@ from .._arrays import Floats, read_only
 from .._config import resolve
 from .._core import BatchConfig, TrainingConfig, TrainingExample
 from .._files import StrPath
+from ..batches import Sampling
 from ..examples import ExampleSet
 from ..optimizer.schedule import Schedule, schedule_fields
 from .costs import CostCurve, Costs, Outcomes, named, sweep
@@ -21,7 +22,6 @@ from .metrics import ReconstructionMetrics, RouterMetrics, ScorerMetrics
 from .training import Chosen, Epoch, History, exit_on_sigterm, progress_bar, tensorboard_log
 
 Features: TypeAlias = Literal["embedding", "activations"]
-Sampling: TypeAlias = Literal["uniform", "weighted", "balanced"]
 Setting: TypeAlias = Literal["num_epochs", "learning_rate", "batch_size"]
 Examples: TypeAlias = ExampleSet | Sequence[TrainingExample]
 Vector: TypeAlias = Sequence[float] | np.ndarray[tuple[int], Any]
@@ -425,13 +425,20 @@ class Scorer(_Linear):
         return ScorerMetrics(*self._evaluate(data, sharded))
 
 
-def load(path: StrPath) -> Any:
+AnyModel: TypeAlias = ContinuousTokenizer | Router | Scorer
+
+
+def load(path: StrPath) -> AnyModel:
     """Open a saved model, a checkpoint (file or folder), or a kizzasi-tokenizer checkpoint.
 
-    Returns a `ContinuousTokenizer`, a `Router` or a `Scorer`.
+    Example:
+        >>> import ferrostep as fs
+        >>> fs.ContinuousTokenizer(8, 3).save("tokenizer.safetensors")
+        >>> fs.load("tokenizer.safetensors")
+        <ContinuousTokenizer: 8 -> 3>
     """
     engine = _core.Model.load(path)
-    kinds: dict[str, type[Model[Any]]] = {
+    kinds: dict[str, type[AnyModel]] = {
         "tokenizer": ContinuousTokenizer,
         "router": Router,
         "scorer": Scorer,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,39 @@ class ParamGroup(Numbers, total=False):
     amsgrad: bool
     moments: Moments | None
     lazy: bool
+
+
+class GroupChanges(TypedDict, total=False):
+    """What `AdamW.set_group` takes."""
+
+    learning_rate: float | None
+    weight_decay: float | None
+    beta1: float | None
+    beta2: float | None
+    eps: float | None
+    maximize: bool | None
+
+
+class GroupSettings(TypedDict):
+    """What `AdamW.group_settings` returns."""
+
+    learning_rate: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+    maximize: bool
+
+
+class OptimizerState(TypedDict):
+    """What `AdamW.state_dict` returns. `arrays` has names such as "0.exp_avg"."""
+
+    version: int
+    parameters: list[dict[str, Any]]
+    options: dict[str, Any]
+    steps: int
+    counts: list[int]
+    arrays: dict[str, NDArray[Any]]
 
 
 def _check_keys(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
@@ -156,8 +189,8 @@ class AdamW:
         """Update the parameters. A step that raises has changed nothing.
 
         `grads` mirrors `params` and is only read; None skips a parameter and its counter, and
-        `Rows` is a sparse gradient. With `max_grad_norm`, it
-        returns the gradients' norm before clipping.
+        `Rows` is a sparse gradient. With `max_grad_norm`, it returns the gradients' norm before
+        clipping.
         """
         if type(grads) is np.ndarray and self._trees[0].is_single:
             return self._engine.step([grads])
@@ -186,7 +219,8 @@ class AdamW:
     @property
     def config(self) -> TrainingConfig:
         """The present settings, apart from groups' own and the schedule."""
-        return self._config.replace(**{name: self._engine.setting(name) for name in _NUMBERS})
+        numbers: dict[str, Any] = {name: self._engine.setting(name) for name in _NUMBERS}
+        return self._config.replace(**numbers)
 
     @property
     def schedule(self) -> Schedule:
@@ -209,27 +243,39 @@ class AdamW:
         """The memory that the moments and other state take."""
         return self._engine.state_bytes()
 
-    def group_settings(self, group: int) -> dict[str, Any]:
+    def group_settings(self, group: int) -> GroupSettings:
         """The settings that apply to a group, before the schedule."""
         options = self._options()
         own = options["groups"][group]["overrides"]
-        return {key: options["settings"][key] if own[key] is None else own[key] for key in own}
+        settings = {key: options["settings"][key] if own[key] is None else own[key] for key in own}
+        return cast(GroupSettings, settings)
 
-    def set_group(self, group: int, **settings: float | bool | None) -> None:
+    def set_group(self, group: int, **settings: Unpack[GroupChanges]) -> None:
         """Change a group's own settings. None makes it follow the optimizer's again."""
         _check_keys(settings, _OVERRIDES)
         options = self._options()
         options["groups"][group]["overrides"].update(settings)
         self._engine.set_options(options)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings, counters and moments. The parameters' values are not in it."""
+    def state_dict(self) -> OptimizerState:
+        """A copy of the settings, counters and moments. The parameters' values are not in it.
+
+        Example:
+            >>> import numpy as np, ferrostep as fs
+            >>> optimizer = fs.AdamW(np.ones(2))
+            >>> optimizer.step(np.ones(2))
+            >>> compact = fs.AdamW(np.ones(2), moments="bf16")
+            >>> compact.load_state_dict(optimizer.state_dict())
+            >>> compact.steps, compact.state_bytes
+            (1, 8)
+        """
         version, description, data, entries = self._engine.state()
         arrays = {
             name: data[start:end].view(_STATE_TYPES[code]).reshape(shape)
             for name, code, shape, (start, end) in entries
         }
-        return {"version": version, **json.loads(description), "arrays": arrays}
+        state = {"version": version, **json.loads(description), "arrays": arrays}
+        return cast(OptimizerState, state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`, or raise and change nothing.

@@ -22,7 +22,7 @@ class Rows:
         [-0.5, 0.0, 0.0, -0.5]
     """
 
-    __slots__ = ("index", "values")
+    __slots__ = {"index": "The row numbers, as an array.", "values": "The rows, as an array."}
 
     def __init__(self, index: ArrayLike, values: ArrayLike) -> None:
         self.index: NDArray[np.integer[Any]] = np.asanyarray(index)

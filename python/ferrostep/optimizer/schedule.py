@@ -1,9 +1,11 @@
 """Learning-rate schedules."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from .. import _core
+
+Decay: TypeAlias = Literal["constant", "linear", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Schedule:
     """
 
     warmup_steps: int = 0
-    decay: Literal["constant", "linear", "cosine"] = "constant"
+    decay: Decay = "constant"
     total_steps: int | None = None
     final_factor: float = 0.0
 

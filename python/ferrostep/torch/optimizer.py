@@ -12,6 +12,16 @@ class Adam(KernelOptimizer, torch.optim.Adam):
     """`torch.optim.Adam` on ferrostep's kernel, with the same arguments, defaults and state dicts.
 
     Its weight decay is added to the gradient. The other arguments are those of `AdamW`.
+
+    Example:
+        >>> import torch
+        >>> from ferrostep.torch import Adam
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> optimizer = Adam([weight], lr=0.25, weight_decay=10)
+        >>> (-weight).sum().backward()  # The decay outweighs this gradient.
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [0.75]
     """
 
     def __init__(

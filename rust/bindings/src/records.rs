@@ -191,6 +191,12 @@ macro_rules! record {
 
 record! {
     /// AdamW's settings and the length of a run: kizzasi-tokenizer's `TrainingConfig`. Immutable.
+    ///
+    /// Example:
+    ///     >>> import ferrostep as fs
+    ///     >>> config = fs.TrainingConfig(learning_rate=0.01).replace(num_epochs=5)
+    ///     >>> fs.TrainingConfig.from_json(config.to_json()).num_epochs
+    ///     5
     TrainingConfig from core::TrainingConfig::default(), requiring [], noting ignore, pickled by Record::to_json;
     /// The step size.
     learning_rate: f64,
@@ -222,6 +228,12 @@ record! {
     /// How examples are batched: ruvector-sona's `BatchConfig`. Immutable.
     ///
     /// In training, `batch_size` and `epochs` follow the `TrainingConfig` unless they are given.
+    ///
+    /// Example:
+    ///     >>> import ferrostep as fs
+    ///     >>> batching = fs.BatchConfig.for_data_size("small")
+    ///     >>> batching.batch_size, batching.epochs
+    ///     (16, 5)
     BatchConfig from core::BatchConfig::blank(), requiring [],
         noting core::BatchConfig::mark_given, pickled by core::BatchConfig::to_given_json;
     /// Examples in a batch, over all ranks.
@@ -266,6 +278,12 @@ record! {
     /// An embedding and how well it went: ruvector-sona's `TrainingExample`.
     ///
     /// Immutable: each `with_*` method returns a new example. Numbers are stored as float32.
+    ///
+    /// Example:
+    ///     >>> import ferrostep as fs
+    ///     >>> example = fs.TrainingExample([0.1, 0.2], quality=0.5).with_route("small")
+    ///     >>> example.route, example.get_reward()
+    ///     ('small', 0.5)
     TrainingExample from core::TrainingExample::new(Vec::new(), 0.0), requiring ["embedding", "quality"],
         noting ignore, pickled by Record::to_json;
     /// The input vector.

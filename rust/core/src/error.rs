@@ -14,11 +14,17 @@ pub enum Error {
     /// An allocation that the system refused.
     Memory(String),
     /// File trouble.
-    Io { path: PathBuf, source: io::Error },
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said.
+        source: io::Error,
+    },
     /// Raised by one of the caller's own hooks.
     Caller(Box<dyn std::error::Error + Send + Sync>),
 }
 
+/// A value, or the engine's error.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Called often during long work, on the caller's thread. An error abandons the work.
@@ -81,8 +87,10 @@ macro_rules! choice {
         }
 
         impl $name {
+            /// Every choice, in order.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
+            /// As users spell it.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text),+ }
             }

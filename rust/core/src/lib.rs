@@ -3,6 +3,8 @@
 //! Data flows one way: file → [`data::ExampleSet`] → [`data::Sampler`] → a model's gradient →
 //! [`adamw`] → checkpoint.
 
+#![deny(missing_docs)]
+
 pub mod adamw;
 pub mod data;
 mod error;

@@ -76,14 +76,11 @@ def run_local(
             checkpoints. No job was created.
 
     Examples:
-        >>> import os
         >>> from pathlib import Path
-        >>> from unittest import mock
         >>> from ferrostep import jobs
         >>> _ = Path("rows.jsonl").write_text('{"embedding": [1, 0], "quality": 1}')
         >>> request = jobs.build_request("first", "scorer", train="rows.jsonl", output="out")
-        >>> with mock.patch.dict(os.environ, FERROSTEP_HOME="records"):
-        ...     description = jobs.run_local(request)
+        >>> description = jobs.run_local(request)
         >>> description["TrainingJobStatus"]
         'Completed'
         >>> [path.name for path in jobs.fetch_model(description, "model")]

@@ -124,6 +124,13 @@ enum Source {
 /// Some examples as NumPy arrays, which are the caller's to keep or change.
 ///
 /// `batch["y"]` gives an extra or a field by name. `torch.from_numpy` takes each array without a copy.
+///
+/// Example:
+///     >>> import ferrostep as fs
+///     >>> data = fs.ExampleSet.from_arrays([[0.0], [1.0]], extras={"y": [7, 8]})
+///     >>> batch = next(iter(data.batches(shuffle=False)))
+///     >>> batch.embedding.shape, batch["y"].tolist()
+///     ((2, 1), [7, 8])
 #[pyclass(frozen, mapping, module = "ferrostep")]
 pub struct Batch {
     examples: Py<Examples>,

@@ -13,14 +13,14 @@ mod reading;
 mod training_config;
 
 pub use batch_config::{BatchConfig, DataSizeHint};
+pub(crate) use draft::Draft;
 pub use example::{DEFAULT_ATTENTION, MAX_WIDTH, TrainingExample};
 pub(crate) use example::{check_finite, check_vector};
 pub(crate) use fast::skip_space;
-pub(crate) use draft::Draft;
 pub(crate) use fields::Numbers;
 pub use fields::{Field, Label};
-pub use keys::Keys;
 pub use json::{MAX_RECORD_BYTES, suggest};
+pub use keys::Keys;
 pub use training_config::TrainingConfig;
 
 use std::io::Read;

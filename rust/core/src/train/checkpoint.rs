@@ -19,6 +19,7 @@ use crate::runtime::memory::{self, Aligned};
 use crate::storage::{self, Archive, Format, Tensor};
 use crate::{Error, Result};
 
+/// The checkpoint's name within its folder.
 pub const CHECKPOINT_FILE: &str = "checkpoint.safetensors";
 const OPTIMIZER_PREFIX: &str = "optimizer.";
 /// Saves are at least this far apart, and take at most one part in `PATIENCE` of the time.
