@@ -37,6 +37,8 @@ class Tree:
     def flatten(self, grads: Any) -> list[Any]:
         if self.names is not None:
             return by_name(self.names, grads)
+        if type(grads) is list and not self.is_single:
+            return grads
         if isinstance(grads, list | tuple):
             if self.is_single and not all(
                 isinstance(grad, np.ndarray | Rows | None) for grad in grads

@@ -8,7 +8,10 @@ use super::stage::{PIECE, Stage, blocks};
 use super::view::{Dtype, Shaped, View, same_shape, shape_text};
 use crate::Result;
 use crate::error::{ensure, invalid};
-use crate::runtime::{parallel, simd};
+use crate::runtime::{memory, parallel, simd};
+
+/// From about this many numbers on, a radix sort is the faster.
+const RADIX_FROM: usize = 256;
 
 /// What a caller gives for one parameter.
 pub enum Gradient<'a> {
@@ -31,9 +34,13 @@ pub(super) struct Rows {
     /// How many the parameter has.
     count: usize,
     pub width: usize,
-    /// Those that are named, in order and once each. Filled by `add_up`.
+    /// Those that are named, in order and once each. Filled by `sort`, as are the next two.
     pub named: Vec<usize>,
-    sums: Box<dyn Send + Sync>,
+    /// Named row `n` has the values at `places[starts[n]..starts[n + 1]]`.
+    places: Vec<usize>,
+    starts: Vec<usize>,
+    /// Made by `add_up`.
+    sums: Option<Box<dyn Send + Sync>>,
 }
 
 impl Gradient<'_> {
@@ -64,17 +71,18 @@ impl Gradient<'_> {
             shape_text(values.shape)
         );
         let (count, width) = (outer.iter().product(), row.iter().product());
-        let rows = Rows { index, count, width, named: Vec::new(), sums: Box::new(()) };
+        let [named, places, starts] = Default::default();
+        let rows = Rows { index, count, width, named, places, starts, sums: None };
         Ok((values.view, Some(Box::new(rows))))
     }
 }
 
 impl Rows {
-    /// One row of sums for each of `named`, in the arithmetic type. The view lives as long as `self`.
+    /// Finds the rows that are named, and refuses any that the parameter lacks.
     ///
     /// # Safety
-    /// The index and `values`, as `Gradient::checked` gave them, must be live.
-    pub unsafe fn add_up(&mut self, values: &View) -> Result<View> {
+    /// The index must be live.
+    pub unsafe fn sort(&mut self) -> Result<()> {
         // A key is a row and, below it, a place in the index. So repeats stay in their order.
         let place_bits = usize::BITS - self.index.len.leading_zeros();
         ensure!(self.count.leading_zeros() >= place_bits, "its gradient names too many rows");
@@ -91,69 +99,118 @@ impl Rows {
             let count = self.count;
             return Err(invalid!("it has {count} rows, but its gradient's index {place} is {row}"));
         }
-        keys.sort_unstable();
-        let mut starts = Vec::with_capacity(keys.len() + 1);
-        self.named = Vec::with_capacity(keys.len());
-        for (at, key) in keys.iter_mut().enumerate() {
-            if self.named.last() != Some(&(*key >> place_bits)) {
-                self.named.push(*key >> place_bits);
-                starts.push(at);
+        match u32::try_from(self.count) {
+            Ok(_) if keys.len() >= RADIX_FROM => {
+                radsort::sort_by_key(&mut keys, |key| (key >> place_bits) as u32)
             }
+            _ => keys.sort_unstable(),
+        }
+        // No branch on whether a row repeats, since that cannot be predicted.
+        let (mut starts, mut found, mut last) = (vec![0; keys.len() + 1], 0, usize::MAX);
+        self.named = vec![0; keys.len()];
+        for (at, key) in keys.iter_mut().enumerate() {
+            let row = *key >> place_bits;
+            (self.named[found], starts[found]) = (row, at);
+            found += usize::from(std::mem::replace(&mut last, row) != row);
             *key &= (1 << place_bits) - 1;
         }
-        starts.push(keys.len());
+        starts[found] = keys.len();
+        self.named.truncate(found);
+        (self.places, self.starts) = (keys, starts);
+        Ok(())
+    }
+
+    pub fn is_added_up(&self) -> bool {
+        self.sums.is_some()
+    }
+
+    /// One row of sums for each of `named`, in the arithmetic type. The view lives as long as `self`.
+    ///
+    /// # Safety
+    /// `values`, as `Gradient::checked` gave them, must be live, and `sort` must have succeeded.
+    pub unsafe fn add_up(&mut self, values: &View) -> Result<View> {
+        let (dtype, len) = (values.dtype.arithmetic(), self.named.len() * self.width);
+        let per_task = (2 * PIECE).div_ceil(self.width.max(1));
+        let mut sums = Vec::<f64>::new();
+        memory::reserve(&mut sums, (len * dtype.size()).div_ceil(size_of::<f64>()))?;
+        let view = View::dense(sums.as_mut_ptr().cast(), dtype, len);
+        parallel::for_each(self.named.len().div_ceil(per_task), |task| {
+            let numbers = task * per_task..self.named.len().min((task + 1) * per_task);
+            let to = view.address(numbers.start * self.width);
+            // SAFETY: the caller's promise, and each task has its own rows of the room.
+            unsafe { self.write_sums(values, numbers, to) };
+        });
+        self.sums = Some(Box::new(sums));
+        Ok(view)
+    }
+
+    /// Gives `work` the sum of one named row, which is at most a block, and where in the view it is.
+    ///
+    /// # Safety
+    /// As for `add_up`.
+    #[inline(always)]
+    pub unsafe fn with_sum(&self, values: &View, number: usize, work: impl FnOnce(&View, usize)) {
+        if let [place] = self.places[self.starts[number]..self.starts[number + 1]] {
+            return work(values, place * self.width);
+        }
+        let stage = &mut <Stage>::new();
+        let sum = View::dense(stage.room(self.width), values.dtype.arithmetic(), self.width);
+        // SAFETY: the caller's promise, and the stage has room.
+        unsafe { self.write_sums(values, number..number + 1, sum.start) };
+        work(&sum, 0);
+    }
+
+    /// # Safety
+    /// As for `add_up`, and `to` must be aligned room for these rows in the arithmetic type.
+    unsafe fn write_sums(&self, values: &View, numbers: Range<usize>, to: *mut u8) {
         // Half-precision sums are rounded as they go, as those of the dense gradient would be.
         // SAFETY: the caller's promise; each type is read as its arithmetic type.
         unsafe {
             match values.dtype {
-                Dtype::F64 => self.sum::<f64>(values, &keys, &starts, |sum| sum),
-                Dtype::Bf16 => self.sum(values, &keys, &starts, nearest::<Bf16>),
-                Dtype::F16 => self.sum(values, &keys, &starts, nearest::<F16>),
-                _ => self.sum::<f32>(values, &keys, &starts, |sum| sum),
+                Dtype::F64 => self.sum::<f64>(values, numbers, to.cast(), |sum| sum),
+                Dtype::Bf16 => self.sum(values, numbers, to.cast(), nearest::<Bf16>),
+                Dtype::F16 => self.sum(values, numbers, to.cast(), nearest::<F16>),
+                _ => self.sum::<f32>(values, numbers, to.cast(), |sum| sum),
             }
         }
     }
 
-    /// Named row `n` gets the rows of `values` at `places[starts[n]..starts[n + 1]]`.
-    ///
     /// # Safety
-    /// `values` must be live, with a row for each place, and `R` must be its arithmetic type.
-    unsafe fn sum<R: Real + Send + Sync>(
-        &mut self,
+    /// As for `write_sums`, and `R` must be the arithmetic type.
+    unsafe fn sum<R: Real>(
+        &self,
         values: &View,
-        places: &[usize],
-        starts: &[usize],
-        round: impl Fn(R) -> R + Sync,
-    ) -> Result<View> {
-        let (width, len) = (self.width, self.named.len() * self.width);
-        let per_task = (2 * PIECE).div_ceil(width.max(1));
-        let mut sums = parallel::build::<R>(len, per_task * width, |task, chunk| {
-            simd::dispatch(
-                #[inline(always)]
-                || {
-                    for (row, ends) in
-                        chunk.chunks_mut(width).zip(starts[task * per_task..].windows(2))
-                    {
-                        for place in &places[ends[0]..ends[1]] {
-                            let pieces = blocks(place * width..(place + 1) * width, PIECE);
-                            for (sums, piece) in row.chunks_mut(PIECE).zip(pieces) {
-                                // SAFETY: the caller's promise.
-                                unsafe {
-                                    values.read(
-                                        &piece,
-                                        #[inline(always)]
-                                        |terms| add(sums, terms, &round),
-                                    )
-                                };
-                            }
+        numbers: Range<usize>,
+        to: *mut R,
+        round: impl Fn(R) -> R,
+    ) {
+        let (width, len) = (self.width, numbers.len() * self.width);
+        // SAFETY: the caller's promise, and zero bits are a valid number.
+        let all = unsafe {
+            to.write_bytes(0, len);
+            std::slice::from_raw_parts_mut(to, len)
+        };
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                let ends = self.starts[numbers.start..].windows(2);
+                for (row, ends) in all.chunks_mut(width.max(1)).zip(ends) {
+                    for place in &self.places[ends[0]..ends[1]] {
+                        let pieces = blocks(place * width..(place + 1) * width, PIECE);
+                        for (sums, piece) in row.chunks_mut(PIECE).zip(pieces) {
+                            // SAFETY: the caller's promise.
+                            unsafe {
+                                values.read(
+                                    &piece,
+                                    #[inline(always)]
+                                    |terms| add(sums, terms, &round),
+                                )
+                            };
                         }
                     }
-                },
-            );
-        })?;
-        let view = View::dense(sums.as_mut_ptr().cast(), values.dtype.arithmetic(), len);
-        self.sums = Box::new(sums);
-        Ok(view)
+                }
+            },
+        );
     }
 
     /// Gives `work` at most a piece of the gradient's dense form, or `None` where that is all zeros.

@@ -120,14 +120,22 @@ impl Slot {
         self.state.iter().flatten()
     }
 
-    /// Adds up a sparse gradient's repeated rows. It must come before anything reads the gradient.
+    /// Sorts out a sparse gradient's rows. It must come before anything reads the gradient.
+    ///
+    /// Unless a norm is to be taken, a lazy update adds up each short row as it comes to it, in the
+    /// time that it would otherwise spend waiting for memory.
     ///
     /// # Safety
     /// The gradient must be live. Call it once.
-    pub unsafe fn add_up_rows(&mut self) -> Result<()> {
+    pub unsafe fn prepare_rows(&mut self, for_norm: bool) -> Result<()> {
         if let Some(rows) = &mut self.rows {
             // SAFETY: the caller's promise.
-            self.grad = unsafe { rows.add_up(&self.grad) }?;
+            unsafe {
+                rows.sort()?;
+                if for_norm || !self.lazy || rows.width > BLOCK {
+                    self.grad = rows.add_up(&self.grad)?;
+                }
+            }
         }
         Ok(())
     }
@@ -139,7 +147,8 @@ impl Slot {
 
     /// How many values the step changes. The ranges below count those.
     pub fn len(&self) -> usize {
-        if self.lazy { self.grad.len } else { self.param.len }
+        let named = self.rows.as_deref().filter(|_| self.lazy);
+        named.map_or(self.param.len, |rows| rows.named.len() * rows.width)
     }
 
     /// When every array has the same dense layout (channels-last, say), walks them in memory order.
@@ -160,7 +169,7 @@ impl Slot {
     /// For at most a piece of the gradient.
     ///
     /// # Safety
-    /// The gradient must be live, with its rows added up.
+    /// The gradient must be live, with its rows prepared for a norm.
     pub unsafe fn sum_of_squares(&self, range: &Range<usize>) -> f64 {
         // SAFETY: the caller's promise; `new` checked the type.
         unsafe {
@@ -188,7 +197,7 @@ impl Slot {
     /// would overflow count as the largest whose square does not.
     ///
     /// # Safety
-    /// Every view must be live, with the gradient's rows added up. Calls at the same time must have
+    /// Every view must be live, with the gradient's rows prepared. Calls at the same time must have
     /// ranges that do not meet.
     pub unsafe fn update(&self, range: Range<usize>, update: &Update, saturate: bool) {
         let mut arrays = [&self.param, &self.grad].into_iter().chain(self.state());
@@ -205,13 +214,19 @@ impl Slot {
         // A row belongs to the range that holds its first value.
         let rows_of = |width: usize| range.start.div_ceil(width)..range.end.div_ceil(width);
         match (self.rows.as_deref(), self.blocks) {
-            (Some(Rows { named, width, .. }), _) if self.lazy => {
+            (Some(rows @ Rows { named, width, .. }), _) if self.lazy => {
                 for number in rows_of(*width) {
                     if let Some(row) = named.get(number + PREFETCH.0).filter(|_| is_direct) {
                         self.prefetch(row * width, PREFETCH.1.min(*width));
                     }
                     let start = named[number] * width;
-                    stretch(start..start + width, &self.grad, number * width);
+                    let work = |grad: &View, from| stretch(start..start + width, grad, from);
+                    if rows.is_added_up() {
+                        work(&self.grad, number * width);
+                    } else {
+                        // SAFETY: the caller's promise.
+                        unsafe { rows.with_sum(&self.grad, number, work) };
+                    }
                 }
             }
             (Some(rows), _) => {

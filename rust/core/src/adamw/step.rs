@@ -35,6 +35,10 @@ impl Guards {
         Ok(())
     }
 
+    fn need_norm(&self) -> bool {
+        self.known_norm.is_none() && (self.check_finite || self.max_grad_norm.is_some())
+    }
+
     /// The factor that clips gradients of this joint norm.
     pub fn scale(&self, norm: Option<f64>) -> f64 {
         match (self.max_grad_norm, norm) {
@@ -137,10 +141,11 @@ impl Step {
     pub unsafe fn run(&mut self, guards: Guards, name: Name) -> Result<Option<f64>> {
         for slot in &mut self.slots {
             // SAFETY: the caller's promise.
-            unsafe { slot.add_up_rows() }.map_err(|error| error.within(name(slot.id)))?;
+            unsafe { slot.prepare_rows(guards.need_norm()) }
+                .map_err(|error| error.within(name(slot.id)))?;
         }
         self.tasks.cut(self.slots.iter().map(Slot::len));
-        // SAFETY: the caller's promise, and the rows have been added up.
+        // SAFETY: the caller's promise, and the rows have been prepared.
         let norm = unsafe { self.checked_norm(guards, name) }?;
         let scale = guards.scale(norm);
         let saturate = guards.check_finite && norm.is_some_and(|norm| norm * scale > 1e18);
@@ -169,9 +174,9 @@ impl Step {
     /// The gradients' norm, if a guard needs it.
     ///
     /// # Safety
-    /// The gradients must be live, with their rows added up.
+    /// The gradients must be live, with their rows prepared for these guards.
     unsafe fn checked_norm(&mut self, guards: Guards, name: Name) -> Result<Option<f64>> {
-        if guards.known_norm.is_some() || !(guards.check_finite || guards.max_grad_norm.is_some()) {
+        if !guards.need_norm() {
             return Ok(guards.known_norm);
         }
         if guards.max_grad_norm.is_none() {
