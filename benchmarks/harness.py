@@ -28,8 +28,9 @@ def measure(calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1) ->
     """Each call's median time over `rounds` turns of about `seconds` each, after a warm-up."""
     repeats = {}
     for name, call in calls.items():
-        first = _time(call, 1)
-        once = first if first > 1 else _time(call, 1 if first > 0.01 else 5)
+        call()  # It may import or compile.
+        once = _time(call, 1)
+        once = once if once > 0.01 else _time(call, 5)
         repeats[name] = max(1, math.ceil(seconds / once))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):

@@ -39,6 +39,7 @@ def _step(make: Callable[..., Any], rows: int, width: int, ids: list[torch.Tenso
         weight.grad = next(grads)
         optimizer.step()
 
+    step()  # The first makes the state.
     return step
 
 

@@ -195,7 +195,7 @@ class Comparison:
 
 
 def errors(found: Array, expected: Array, steps: ArrayLike, learning_rate: float) -> Array:
-    """|found - expected| / (|expected| + step * learning_rate), where row i is after `steps[i]`.
+    """`|found - expected| / (|expected| + step * learning_rate)`, where row i is after `steps[i]`.
 
     The second term is about how far a value can have moved, so that one passing through zero is
     not held to more digits than it had. NaN on one side only is an infinite error.

@@ -89,6 +89,22 @@ def test_layouts_and_threads_do_not_change_the_bits(lazy, moments):
     assert run(1, np.copy, np.int64) == run(3, np.asfortranarray, np.uint16)
 
 
+@pytest.mark.parametrize("moments", MOMENTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("width", [0, 1, 70, 256, 257])
+def test_a_lazy_step_has_the_same_bits_whether_or_not_it_checks(width, dtype, moments):
+    """Without a check, short rows are added up during the update, and not before it."""
+
+    def run(check_finite, lay_out=np.copy):
+        table = normal(70_000 // (width + 1), width, dtype=dtype)
+        optimizer = fs.AdamW(table, lazy=True, moments=moments, check_finite=check_finite)
+        for index, values in gradients(table.shape, dtype):
+            optimizer.step(fs.Rows(index, lay_out(values)))
+        return table.tobytes()
+
+    assert run(True) == run(False) == run(False, np.asfortranarray)
+
+
 ONES = np.ones((2, 3), np.float32)
 
 

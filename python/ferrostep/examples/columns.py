@@ -1,5 +1,7 @@
 """Turns arrays and lists into the flat columns that the core reads."""
 
+import collections
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -89,11 +91,12 @@ def _coded(items: Any) -> tuple[list[Any], Any]:
         labels, positions = np.unique(items, return_inverse=True)
         return labels.tolist(), positions.astype(np.int32)
     items = _listed(items)
+    codes: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
     try:
-        codes = {label: code for code, label in enumerate(dict.fromkeys(items))}
+        positions = np.fromiter(map(codes.__getitem__, items), np.int32, len(items))
     except TypeError:
         return items, np.arange(len(items), dtype=np.int32)
-    return list(codes), np.fromiter(map(codes.__getitem__, items), np.int32, len(items))
+    return list(codes), positions
 
 
 def _label_lists(field: str, items: Any) -> Any:

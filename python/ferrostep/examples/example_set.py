@@ -128,7 +128,7 @@ class ExampleSet:
         """Read .jsonl or .json (either gzipped), .parquet or .arrow files.
 
         Args:
-            paths: Files, folders, or patterns such as "logs/*.parquet".
+            paths: Files, folders, or patterns such as `logs/*.parquet`.
             columns: The column or key of each field that is not under its own name, as in
                 `{"embedding": "vector"}`. None leaves a field at its default, which for quality
                 is 1.

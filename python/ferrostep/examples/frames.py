@@ -53,11 +53,14 @@ def _series_array(series: Any) -> Any:
 
 def _frame_batches(frame: Any, names: list[str]) -> Iterator[Any]:
     columns = {name: frame[name] for name in names}
-    first = [series.iloc[0] for series in columns.values() if len(series)]
+    first = [it.iloc[0] for it in columns.values() if it.dtype == object and len(it)]
     step = rows_per_piece(sum(8 * len(it) for it in first if isinstance(it, np.ndarray | list)))
     for start in range(0, len(frame), step):
-        piece = {name: _series_array(it.iloc[start : start + step]) for name, it in columns.items()}
-        yield from pa.table(piece).to_batches()
+        # Slicing a column takes longer than converting a short one.
+        parts = [
+            it if step >= len(it) else it.iloc[start : start + step] for it in columns.values()
+        ]
+        yield from pa.table(list(map(_series_array, parts)), names).to_batches()
 
 
 def load(loading: Loading, selection: Selection, source: Any) -> None:

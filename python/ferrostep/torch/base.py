@@ -153,8 +153,12 @@ class KernelOptimizer(torch.optim.Optimizer):
             while unusual:
                 for number, param, group in unusual:
                     format, is_taken = formats[id(group)], id(group) in taken
-                    stand_in = self._stand_in(param, group, format, is_taken, detours)
-                    detours.stand_ins[number] = stand_in
+                    if is_taken and not self.state.get(param) and tensors.suits_kernel(param):
+                        # Most parameters need nothing else. The rest come round again.
+                        self._keep(param, state.fresh(self._kernel, param, format), detours)
+                    else:
+                        stand_in = self._stand_in(param, group, format, is_taken, detours)
+                        detours.stand_ins[number] = stand_in
                 if limit is not None and known is None and detours.is_partial:
                     known = self._joint_norm(groups)
                 unusual, changed, found = self._kernel.step(
@@ -200,9 +204,7 @@ class KernelOptimizer(torch.optim.Optimizer):
                 f"a parameter is placed as {param.placements}, "
                 f"but its gradient as {grad.placements}"
             )
-        if not saved:
-            saved = self._keep(param, state.fresh(self._kernel, param, format), detours)
-        elif not state.fits(param, saved, format):
+        if not state.fits(param, saved, format):
             saved = self._keep(param, state.converted(self._kernel, param, saved, format), detours)
         values, rows = tensors.local(param), None
         if tensors.is_lazy_view(values):

@@ -216,7 +216,7 @@ fn in_parts(len: usize, part: usize, work: impl Fn(Range<usize>) + Sync) {
 /// As for `Conversion::write`.
 unsafe fn fill(target: &View, source: &Source) {
     let (size, is_packed) = (target.dtype.size(), target.is_permuted_dense());
-    in_parts(target.len, 16 * PIECE, |part| {
+    in_parts(target.len, 4 * PIECE, |part| {
         let (offset, bytes) = (part.start * size, part.len() * size);
         // SAFETY: the caller's promise; the parts share no element.
         unsafe {
