@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 DOCS = Path(__file__).parents[1] / "docs"
-SECTIONS = ("The optimizer", "Batching", "JSON Lines", "Training")
+SECTIONS = ("The optimizer", "Sparse gradients", "Batching", "JSON Lines", "Training")
+TICKS = [1, 2, 5, 10, 20, 50, 100]
 
 rows = []
 for section in (DOCS / "performance.md").read_text(encoding="utf-8").split("\n## "):
@@ -25,7 +26,7 @@ bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, colo
 axes.bar_label(bars, [f"{ratio:.3g}" for ratio in ratios], padding=3, fontsize=8)
 axes.set_yticks(range(len(rows)), cases, fontsize=8)
 axes.set_xscale("log")
-axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+axes.set_xticks(TICKS, map(str, TICKS))
 axes.set(
     xlim=(0.7 * min(ratios), 1.3 * max(ratios)),
     ylim=(len(rows), -1),
@@ -36,7 +37,7 @@ axes.axvline(1, color="black", linewidth=0.8)
 axes.legend(
     handles=[Patch(color=f"C{number}", label=title) for number, title in enumerate(SECTIONS)],
     loc="right",
-    bbox_to_anchor=(1, 0.7),
+    bbox_to_anchor=(1, 0.78),
 )
 with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})

@@ -18,7 +18,9 @@ import ferrostep.torch
 from .harness import Bench, measure
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-PEER, FORMATS, SEEDS = "torch fused", ("full", "bf16", "8bit"), (0, 1)
+PEER, FORMATS = "torch fused", ("full", "bf16", "8bit")
+# A run from scratch is chaotic, so it needs more seeds to show a difference.
+SEEDS = {"language model": 6, "fine-tuning": 2}
 
 
 @dataclass
@@ -143,7 +145,7 @@ def run(bench: Bench) -> None:
         print(f"| {name} | {' | '.join(f'{peak:,.0f} MB' for peak in peaks)} |", flush=True)
 
     print(f"\n| Mean loss over the last sixth | {' | '.join(FORMATS)} |\n|---|---|---|---|")
-    for name, seed in itertools.product(names[1:], SEEDS):
+    for name, seed in [(name, seed) for name in names[1:] for seed in range(SEEDS[name])]:
         if bench.wants(f"{name}, loss, seed {seed}"):
             losses = (list(_iterations(name, bench.csv, each, seed)) for each in FORMATS)
             means = (f"{statistics.mean(run[-len(run) // 6 :]):.4f}" for run in losses)
