@@ -31,9 +31,11 @@ def _sources(x: Any, y: Any, size: int) -> dict[str, Pairs]:
         for index in torch.randperm(len(x)).split(size):
             yield x.index_select(0, index), y.index_select(0, index)
 
+    two = Loader(data, batch_size=size, keys=["embedding", "y"])
     theirs = DataLoader(TensorDataset(x, y), size, shuffle=True)
     return {
         "Loader": lambda: ((batch["embedding"], batch["y"]) for batch in loader),
+        "two keys": lambda: ((batch["embedding"], batch["y"]) for batch in two),
         "index_select": indexed,
         "DataLoader": lambda: theirs,
     }
@@ -63,13 +65,15 @@ def _training(source: Pairs, width: int) -> Call:
 
 def _in_memory(bench: Bench, rows: int, width: int, size: int) -> None:
     case = f"{rows:,} rows, {width} wide, batch {size:,}"
-    cases = [f"{kind}, {case}" for kind in ("Loader", "Loader and DataLoader", "training loop")]
+    kinds = ("Loader", "Loader and DataLoader", "training loop", "Loader with two keys")
+    cases = [f"{kind}, {case}" for kind in kinds]
     if not any(map(bench.wants, cases)):
         return
     sources = _sources(*_inputs(rows, width), size)
     ours, batches = sources.pop("Loader"), -(-rows // size)
     peer = {"index_select": _bare(sources["index_select"])}
     bench.compare(cases[0], _bare(ours), peer, per=batches)
+    bench.compare(cases[3], _bare(sources["two keys"]), peer, per=batches)
     if (rows, width) == (100_000, 384):
         peer = {"DataLoader": _bare(sources["DataLoader"])}
         bench.compare(cases[1], _bare(ours), peer, per=batches, rounds=3)

@@ -63,6 +63,9 @@ class Loader(Epochs[dict[str, Any]]):
         [tensor([7, 8]), tensor([9])]
     """
 
+    # accelerate copies this to the `DataLoader` that it makes. Its own default would need workers.
+    prefetch_factor = None
+
     def __init__(
         self,
         data: ExampleSet,
