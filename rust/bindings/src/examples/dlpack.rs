@@ -1,33 +1,12 @@
 //! Makes torch's tensors over our own memory, through DLPack's C exchange table. That costs far less
 //! than a NumPy array and `torch.from_numpy`.
 
-use std::ffi::{c_int, c_void};
-
 use ferrostep_core::data::{Family, Number};
-use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 use smallvec::SmallVec;
 
-const CPU: c_int = 1;
-
-/// `DLManagedTensorVersioned`.
-#[repr(C)]
-struct Header {
-    version: [u32; 2],
-    context: *mut c_void,
-    delete: unsafe extern "C" fn(*mut Header),
-    flags: u64,
-    data: *mut u8,
-    device: [c_int; 2],
-    ndim: i32,
-    type_code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
-}
+use crate::dlpack::{self, CPU, Description, Header, Make};
 
 #[repr(C)]
 struct Managed<Owner> {
@@ -42,29 +21,11 @@ unsafe extern "C" fn delete<Owner>(header: *mut Header) {
     drop(unsafe { Box::from_raw(header.cast::<Managed<Owner>>()) });
 }
 
-type Make = unsafe extern "C" fn(*mut Header, *mut *mut pyo3::ffi::PyObject) -> c_int;
-
-/// The start of `DLPackExchangeAPI`.
-#[repr(C)]
-struct Table {
-    version: [u32; 2],
-    /// The previous table, and two functions that we do not use.
-    unused: [*const c_void; 3],
-    make: Option<Make>,
-}
-
 pub struct Maker(Make);
 
 impl Maker {
     pub fn of(tensor_type: &Bound<PyAny>) -> PyResult<Self> {
-        let capsule = tensor_type.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
-        // SAFETY: DLPack reserves this capsule name for a table that lives as long as the process.
-        let table = unsafe {
-            capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Table>().as_ref()
-        };
-        let make = if table.version[0] == 1 { table.make } else { None };
-        make.map(Self)
-            .ok_or_else(|| PyRuntimeError::new_err("this torch has no DLPack 1 exchange table"))
+        dlpack::function(tensor_type, |table| table.make).map(Self)
     }
 
     /// A contiguous tensor of `rows` rows, each of this `shape`, over the memory that `values` finds
@@ -95,13 +56,10 @@ impl Maker {
             (axes[axis], axes[ndim + axis]) = (len as i64, count as i64);
             count *= len;
         }
-        let header = Header {
-            version: [1, 0],
-            context: std::ptr::null_mut(),
-            delete: delete::<Owner>,
-            flags: 0,
+        let tensor = Description {
             data: std::ptr::null_mut(),
-            device: [CPU, 0],
+            device_type: CPU,
+            device_id: 0,
             ndim: ndim as i32,
             type_code,
             bits: 8 * number.bytes as u8,
@@ -110,6 +68,8 @@ impl Maker {
             strides: std::ptr::null(),
             byte_offset: 0,
         };
+        let context = std::ptr::null_mut();
+        let header = Header { version: [1, 0], context, delete: delete::<Owner>, flags: 0, tensor };
         let managed = Box::into_raw(Box::new(Managed { header, axes, owner }));
         let mut tensor = std::ptr::null_mut();
         // SAFETY: the box stays where it is, untouched, until torch deletes it, and the values are
@@ -117,9 +77,8 @@ impl Maker {
         unsafe {
             let (bytes, axes) = (values(&mut (*managed).owner), (*managed).axes.as_ptr());
             assert!(bytes.len() >= count * number.bytes);
-            let header = &mut (*managed).header;
-            (header.data, header.shape, header.strides) =
-                (bytes.as_mut_ptr(), axes, axes.add(ndim));
+            let about = &mut (*managed).header.tensor;
+            (about.data, about.shape, about.strides) = (bytes.as_mut_ptr(), axes, axes.add(ndim));
             if (self.0)(managed.cast(), &mut tensor) != 0 {
                 return Err(PyErr::fetch(py));
             }

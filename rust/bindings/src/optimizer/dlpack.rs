@@ -1,54 +1,18 @@
 //! Describes tensors through DLPack's C exchange table, which costs tens of nanoseconds each.
 
-use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use ferrostep_core::adamw::{Dtype, Shaped, View};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 
-const CPU: c_int = 1;
-
-/// `DLTensor`.
-#[repr(C)]
-struct Description {
-    data: *mut u8,
-    device_type: c_int,
-    device_id: i32,
-    ndim: i32,
-    type_code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
-}
-
-type Describe = unsafe extern "C" fn(*mut pyo3::ffi::PyObject, *mut Description) -> c_int;
-
-/// The start of `DLPackExchangeAPI`.
-#[repr(C)]
-struct Table {
-    version: [u32; 2],
-    /// The previous table, and three functions that we do not use.
-    unused: [*const c_void; 4],
-    describe: Option<Describe>,
-}
+use crate::dlpack::{self, CPU, Describe, Description};
 
 pub struct Exchange(Describe);
 
 impl Exchange {
     pub fn of(tensor_type: &Bound<PyAny>) -> PyResult<Self> {
-        let capsule = tensor_type.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
-        // SAFETY: DLPack reserves this capsule name for a table that lives as long as the process.
-        let table = unsafe {
-            capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Table>().as_ref()
-        };
-        let describe = if table.version[0] == 1 { table.describe } else { None };
-        describe
-            .map(Self)
-            .ok_or_else(|| PyRuntimeError::new_err("this torch has no DLPack 1 exchange table"))
+        dlpack::function(tensor_type, |table| table.describe).map(Self)
     }
 
     /// A CPU tensor's memory and shape. It runs no Python code, and keeps the GIL.
