@@ -144,3 +144,23 @@ def test_an_example_spells_its_labels_as_every_other_way_in_does():
     example = fs.TrainingExample([1], 1, route=3, tags=[4, "en"], weight=None)
     assert (example.route, example.tags, example.weight) == ("3", ["4", "en"], 1)
     assert example.with_route(2.0).route == "2"
+
+
+class Interrupted:
+    def __iter__(self):
+        raise KeyboardInterrupt
+
+    __float__ = __iter__
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        fs.ExampleSet,
+        lambda value: fs.TrainingExample([1], 1, tags=value),
+        lambda value: fs.TrainingConfig(learning_rate=value),
+    ],
+)
+def test_an_interrupt_while_reading_an_argument_is_not_made_a_type_error(use):
+    with pytest.raises(KeyboardInterrupt):
+        use(Interrupted())

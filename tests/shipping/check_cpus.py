@@ -27,6 +27,8 @@ def core_tests(target, runner, **variables):
     )
 
 
+# It would make NumPy use instructions that the emulated CPUs lack.
+os.environ.pop("OPENBLAS_CORETYPE", None)
 native = output(sys.executable, KERNELS)[1]
 for cpu, level in CPUS.items():
     emulated = ["qemu-x86_64", "-cpu", cpu, sys.executable]

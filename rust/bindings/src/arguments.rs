@@ -1,8 +1,8 @@
 //! Strict conversions whose errors name the field.
 
-use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::exceptions::{PyException, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyIterator, PyList, PyString, PyTuple};
 
 use crate::arrays;
 use crate::errors::{OrRaise, wrong_type};
@@ -23,6 +23,19 @@ pub fn choice<T: std::str::FromStr<Err = ferrostep_core::Error>>(
     read::<String>(field, value)?.parse().or_raise()
 }
 
+/// The items of anything iterable but a string. An error of the iterable's own is passed on.
+pub fn items<'py>(
+    field: &str,
+    kind: &str,
+    value: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyIterator>> {
+    match value.try_iter() {
+        Ok(items) if !value.is_instance_of::<PyString>() => Ok(items),
+        Err(error) if !error.is_instance_of::<PyTypeError>(value.py()) => Err(error),
+        _ => Err(wrong_type(field, kind, value)),
+    }
+}
+
 fn number<'py, T: FromPyObjectOwned<'py>>(
     field: &str,
     kind: &str,
@@ -36,7 +49,8 @@ fn number<'py, T: FromPyObjectOwned<'py>>(
         error if error.is_instance_of::<PyOverflowError>(value.py()) => {
             PyValueError::new_err(format!("{field} must be {range}"))
         }
-        _ => wrong_type(field, kind, value),
+        error if error.is_instance_of::<PyException>(value.py()) => wrong_type(field, kind, value),
+        interrupt => interrupt,
     })
 }
 
@@ -88,10 +102,8 @@ impl<T: Argument> Argument for Option<T> {
 
 impl Argument for Vec<String> {
     fn read(field: &str, value: &Bound<PyAny>) -> PyResult<Self> {
-        let items = value.try_iter().ok().filter(|_| !value.is_instance_of::<PyString>());
-        let items = items.ok_or_else(|| wrong_type(field, "a list of strings", value))?;
         let each = format!("each item of {field}");
-        items.map(|item| String::read(&each, &item?)).collect()
+        items(field, "a list of strings", value)?.map(|item| String::read(&each, &item?)).collect()
     }
 }
 

@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
 
-use crate::arguments::read;
+use crate::arguments::{items, read};
 use crate::errors::{OrRaise, wrong_type};
 
 /// A string, a number of any library, or None.
@@ -34,11 +34,7 @@ pub fn route_name(value: &Bound<PyAny>) -> PyResult<Option<String>> {
 
 /// The text of each label in a list.
 pub fn label_names(field: &str, values: &Bound<PyAny>) -> PyResult<Vec<String>> {
-    if values.is_instance_of::<PyString>() {
-        return Err(wrong_type(field, "a list of strings", values));
-    }
-    let items = values.try_iter().map_err(|_| wrong_type(field, "a list of strings", values))?;
-    items
+    items(field, "a list of strings", values)?
         .map(|item| label(field, &item?)?.item().map_err(|error| error.within(field)).or_raise())
         .collect()
 }

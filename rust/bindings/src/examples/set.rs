@@ -13,7 +13,7 @@ use pyo3::types::{PyDict, PyList, PyString};
 
 use super::columns::{self, FlatExtra};
 use super::labels::{label_names, route_name};
-use crate::arguments::{choice, read};
+use crate::arguments::{choice, items, read};
 use crate::arrays;
 use crate::errors::{OrRaise, detach_if, interruptibly, wrong_type};
 use crate::records::TrainingExample;
@@ -176,10 +176,8 @@ impl Examples {
     fn new(examples: &Bound<PyAny>) -> PyResult<Self> {
         let mut builder = Builder::default();
         let expected = examples.len().unwrap_or(0);
-        for (row, item) in examples
-            .try_iter()
-            .map_err(|_| wrong_type("examples", "an iterable of TrainingExample", examples))?
-            .enumerate()
+        for (row, item) in
+            items("examples", "an iterable of TrainingExample", examples)?.enumerate()
         {
             let item = item?;
             let example = item

@@ -10,7 +10,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 pub(super) use portable::Portable;
 
-use crate::runtime::simd::{self, Level};
+use crate::runtime::simd;
 
 /// A type that the update is computed in.
 pub(super) trait Real: num_traits::Float + bytemuck::Pod + Into<f64> {
@@ -40,10 +40,10 @@ macro_rules! real {
                 match simd::level() {
                     // SAFETY: a level is only chosen on a CPU that has its features.
                     #[cfg(target_arch = "x86_64")]
-                    Level::Avx512 => unsafe { x86::with_avx512::<x86::$avx512, W>(work) },
+                    simd::Level::Avx512 => unsafe { x86::with_avx512::<x86::$avx512, W>(work) },
                     // SAFETY: as above.
                     #[cfg(target_arch = "x86_64")]
-                    Level::Avx2 => unsafe { x86::with_avx2::<x86::$avx2, W>(work) },
+                    simd::Level::Avx2 => unsafe { x86::with_avx2::<x86::$avx2, W>(work) },
                     _ => portable::with_baseline(work),
                 }
             }
