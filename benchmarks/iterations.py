@@ -145,7 +145,7 @@ def run(bench: Bench) -> None:
         print(f"| {name} | {' | '.join(f'{peak:,.0f} MB' for peak in peaks)} |", flush=True)
 
     print(f"\n| Mean loss over the last sixth | {' | '.join(FORMATS)} |\n|---|---|---|---|")
-    for name, seed in [(name, seed) for name in names[1:] for seed in range(SEEDS[name])]:
+    for name, seed in [(task, seed) for task in names[1:] for seed in range(SEEDS[task])]:
         if bench.wants(f"{name}, loss, seed {seed}"):
             losses = (list(_iterations(name, bench.csv, each, seed)) for each in FORMATS)
             means = (f"{statistics.mean(run[-len(run) // 6 :]):.4f}" for run in losses)
