@@ -161,6 +161,11 @@ def _extra(name: str, given: Any, dtype: str | None, loading: Loading) -> tuple[
     return name, dtype, shape, (values.view(np.uint8), offsets * values.itemsize, present)
 
 
+def _size(array: Any) -> int:
+    """In bytes. Before version 24, pyarrow knows only the whole buffers of a view type."""
+    return int(array.get_total_buffer_size() if "_view" in str(array.type) else array.nbytes)
+
+
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """The names behind each column of Hugging Face's `ClassLabel`, or of lists of them."""
     description = (schema.metadata or {}).get(b"huggingface", "{}")
@@ -201,7 +206,8 @@ class TableReader:
         batch, rows = batch.select(self.names), len(batch)
         step = max(rows, 1)
         if self._loading.storage != "shared" and rows:
-            step = math.ceil(rows / math.ceil(rows / rows_per_piece(batch.nbytes / rows)))
+            row_bytes = sum(map(_size, batch.columns)) / rows
+            step = math.ceil(rows / math.ceil(rows / rows_per_piece(row_bytes)))
         return (batch.slice(start, step) for start in range(0, rows, step))
 
     def add(self, piece: Any, can_share: bool = True) -> None:

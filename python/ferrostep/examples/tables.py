@@ -121,7 +121,7 @@ def _load_ipc(loading: Loading, selection: Selection, path: Path, total_bytes: i
             forget_pages()
             reader.add(piece)
         # A compressed batch is unpacked whole, and must go before the next one comes.
-        is_large, batch, piece = batch.nbytes > 2 * PIECE_BYTES, None, None
+        is_large, batch, piece = batch.get_total_buffer_size() > 2 * PIECE_BYTES, None, None
         if is_large:
             pa.default_memory_pool().release_unused()
 
