@@ -173,7 +173,8 @@ except OSError as error:
 @pytest.mark.parametrize("name", NAMES)
 def test_under_a_memory_cap_a_set_goes_to_disk_or_says_how(name, large, scratch):
     code = """
-cap(resource.RLIMIT_DATA, "VmData", 140 << 20)
+# Just short of the arrays. Loading pyarrow and writing Parquet take most of it.
+cap(resource.RLIMIT_DATA, "VmData", 150 << 20)
 try:
     fs.ExampleSet.read(sys.argv[1], storage="memory")
 except MemoryError as error:
