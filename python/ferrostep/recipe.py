@@ -30,7 +30,7 @@ _CONFIG = TrainingConfig()
 
 
 class RunSummary(TypedDict):
-    """What `Recipe.run` returns, and `ferrostep train --json` prints."""
+    """What `Recipe.run` returns. `ferrostep train --json` prints all of it but `rank`."""
 
     model: Kind
     out: str

@@ -15,8 +15,6 @@ from .rows import Rows
 from .schedule import Schedule, schedule_fields
 from .tree import Forest, Tree
 
-_NUMBERS = ("learning_rate", "weight_decay", "beta1", "beta2", "eps")
-_OVERRIDES = (*_NUMBERS, "maximize")
 # NumPy has no bfloat16 of its own, so a state dict holds those bits as uint16.
 _STATE_TYPES = {
     "F32": "float32",
@@ -84,6 +82,10 @@ class OptimizerState(TypedDict):
     steps: int
     counts: list[int]
     arrays: dict[str, NDArray[Any]]
+
+
+_NUMBERS = tuple(Numbers.__annotations__)
+_OVERRIDES = tuple(GroupChanges.__annotations__)
 
 
 def _check_keys(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::error::{ensure, invalid};
 use crate::runtime::{memory, parallel, simd};
 
-/// From about this many numbers on, a radix sort is the faster.
+/// With fewer numbers than this, a radix sort would have more counters than keys.
 const RADIX_FROM: usize = 256;
 
 /// What a caller gives for one parameter.
@@ -86,14 +86,14 @@ impl Rows {
         // A key is a row and, below it, a place in the index. So repeats stay in their order.
         let place_bits = usize::BITS - self.index.len.leading_zeros();
         ensure!(self.count.leading_zeros() >= place_bits, "its gradient names too many rows");
-        let (mut keys, mut stray) = (Vec::with_capacity(self.index.len), None);
+        let (mut keys, mut stray) = (vec![0; self.index.len], None);
         self.index.walk(0..self.index.len, |place, address| {
             // SAFETY: the caller's promise; the index holds int64.
             let row = unsafe { address.cast::<i64>().read_unaligned() };
             if row as u64 >= self.count as u64 {
                 stray.get_or_insert((place, row));
             }
-            keys.push((row as usize) << place_bits | place);
+            keys[place] = (row as usize) << place_bits | place;
         });
         if let Some((place, row)) = stray {
             let count = self.count;
