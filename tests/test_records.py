@@ -164,3 +164,11 @@ class Interrupted:
 def test_an_interrupt_while_reading_an_argument_is_not_made_a_type_error(use):
     with pytest.raises(KeyboardInterrupt):
         use(Interrupted())
+
+
+def test_an_interrupt_while_asking_for_a_length_is_not_lost():
+    class Examples(list):
+        __len__ = Interrupted.__iter__
+
+    with pytest.raises(KeyboardInterrupt):
+        fs.ExampleSet(Examples([fs.TrainingExample([1], 1)]))

@@ -7,7 +7,7 @@ use ferrostep_core::data::{
     self, Builder, ExampleSet, Extra, Filter, JsonLayout, Kind, Lengths, ListField, VectorField,
 };
 use numpy::{PyArray1, PyArrayDescr, PyReadonlyArray1};
-use pyo3::exceptions::{PyIndexError, PyKeyError};
+use pyo3::exceptions::{PyException, PyIndexError, PyKeyError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 
@@ -175,7 +175,11 @@ impl Examples {
     #[new]
     fn new(examples: &Bound<PyAny>) -> PyResult<Self> {
         let mut builder = Builder::default();
-        let expected = examples.len().unwrap_or(0);
+        // The length is only a hint, so nothing but an interrupt is passed on.
+        let expected = match examples.len() {
+            Err(error) if error.is_instance_of::<PyException>(examples.py()) => 0,
+            found => found?,
+        };
         for (row, item) in
             items("examples", "an iterable of TrainingExample", examples)?.enumerate()
         {
