@@ -8,13 +8,13 @@ use super::formats::bytes_v1;
 use super::formats::dither::Dither;
 use super::formats::format::MomentFormat;
 use super::formats::master::{Bf16, F16, residual};
-use super::lanes::Portable;
 use super::rule::Pair;
 use super::stage::{BLOCK, PIECE, Stage, blocks};
 use super::state::{Array, Blocks, Field, Layout, Moments};
 use super::view::{Dtype, Shaped, View};
 use crate::Result;
 use crate::error::invalid;
+use crate::runtime::lanes::Portable;
 use crate::runtime::parallel;
 
 /// Where the values of one array come from.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::formats::master::{Bf16, F16, Half};
-use super::lanes::{Portable, Real};
 use super::stage::{PIECE, Stage, blocks};
 use super::view::{Dtype, Shaped, View, same_shape, shape_text};
 use crate::Result;
 use crate::error::{ensure, invalid};
+use crate::runtime::lanes::{Portable, Real};
 use crate::runtime::{memory, parallel, simd};
 
 /// With fewer numbers than this, a radix sort would have more counters than keys.

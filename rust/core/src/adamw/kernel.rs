@@ -6,9 +6,9 @@ use std::slice;
 
 use super::formats::dither::Dither;
 use super::formats::format::{MomentFormat, ValueFormat};
-use super::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
 use super::rule::{Coefficients, Pair};
 use super::stage::BLOCK;
+use crate::runtime::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
 
 /// What one step does to every value of a parameter.
 #[derive(Clone, Copy)]

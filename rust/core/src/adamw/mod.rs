@@ -8,7 +8,6 @@ mod elements;
 mod formats;
 mod gradients;
 mod kernel;
-mod lanes;
 mod norm;
 mod optimizer;
 mod options;

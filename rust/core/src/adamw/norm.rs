@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::elements;
-use super::lanes::Real;
 use super::stage::{BLOCK, blocks};
 use super::view::{Dtype, View};
+use crate::runtime::lanes::Real;
 use crate::runtime::simd;
 
 /// For at most a piece. The same bits for any layout.

@@ -2,9 +2,9 @@
 
 use num_traits::Float;
 
-use super::lanes::{Lanes, Real};
 use super::settings::Settings;
 use crate::error::choice;
+use crate::runtime::lanes::{Lanes, Real};
 
 choice! {
     /// Which member of the Adam family a parameter follows.

@@ -5,7 +5,6 @@ use std::ptr::null_mut;
 
 use super::gradients::{self, Gradient, Rows};
 use super::kernel::{Kernel, Run, Update};
-use super::lanes::Real;
 use super::norm;
 use super::rule::Rule;
 use super::settings::Settings;
@@ -13,6 +12,7 @@ use super::stage::{BLOCK, PIECE, Stage, blocks};
 use super::state::{Array, Blocks, Layout, Places};
 use super::view::{Dtype, Shaped, View};
 use crate::error::ensure;
+use crate::runtime::lanes::Real;
 use crate::runtime::memory::{self, CACHE_LINE};
 use crate::{Error, Result};
 

@@ -7,9 +7,9 @@ use smallvec::SmallVec;
 
 use super::formats::format::ValueFormat;
 use super::formats::master::{Bf16, F16, Mastered};
-use super::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
 use super::stage::{PIECE, Stage};
 use crate::error::choice;
+use crate::runtime::lanes::{AtPosition, Lanes, OnLanes, Real, sweep};
 
 choice! {
     /// An element type, by its NumPy name. The integers hold codes and row numbers.

@@ -1,5 +1,6 @@
 //! What the engine asks of the machine: threads, vector instructions and memory.
 
+pub(crate) mod lanes;
 pub mod memory;
 pub mod openmp;
 pub mod parallel;

@@ -5,8 +5,8 @@
 
 use super::dither::Dither;
 use super::format::MomentFormat;
-use crate::adamw::lanes::{Lanes, Singles};
 use crate::adamw::rule::Pair;
+use crate::runtime::lanes::{Lanes, Singles};
 
 #[derive(Clone, Copy)]
 pub struct Bf16Moments {

@@ -12,8 +12,8 @@
 
 use super::dither::Dither;
 use super::format::MomentFormat;
-use crate::adamw::lanes::{Lanes, Real, Singles};
 use crate::adamw::rule::Pair;
+use crate::runtime::lanes::{Lanes, Real, Singles};
 
 const SIGN: u32 = 1 << 31;
 const SECOND_FIELD: u32 = 0xff << 23;

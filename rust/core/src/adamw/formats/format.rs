@@ -1,8 +1,8 @@
 //! What the loop asks of a format.
 
 use super::dither::Dither;
-use crate::adamw::lanes::{Lanes, Real};
 use crate::adamw::rule::Pair;
+use crate::runtime::lanes::{Lanes, Real};
 
 /// The two moments of a run of values, in a pair of arrays.
 ///

@@ -2,8 +2,8 @@
 
 use super::dither::Dither;
 use super::format::{MomentFormat, ValueFormat};
-use crate::adamw::lanes::{Lanes, Real};
 use crate::adamw::rule::Pair;
+use crate::runtime::lanes::{Lanes, Real};
 
 #[derive(Clone, Copy)]
 pub struct FullMoments([*mut u8; 2]);

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::format::ValueFormat;
-use crate::adamw::lanes::{Lanes, Singles};
+use crate::runtime::lanes::{Lanes, Singles};
 
 /// A 16-bit floating-point type. Callers of the unsafe methods promise `S::LEN` values.
 pub trait Half: Copy {
@@ -179,7 +179,7 @@ impl<H: Half, const RESIDUAL: bool> ValueFormat for Mastered<H, RESIDUAL> {
 #[cfg(test)]
 mod tests {
     use super::{Bf16, Half};
-    use crate::adamw::lanes::Portable;
+    use crate::runtime::lanes::Portable;
 
     #[test]
     fn bfloat16_rounds_as_the_library_does() {

@@ -1,4 +1,4 @@
-//! A few values at a time: the operations that the rule and the formats are written in.
+//! A few values at a time: the operations that the rule, the formats and the network are written in.
 //!
 //! Every operation is exact or correctly rounded, so all implementations give the same bits.
 
@@ -8,12 +8,12 @@ mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-pub(super) use portable::Portable;
+pub(crate) use portable::Portable;
 
-use crate::runtime::simd;
+use super::simd;
 
 /// A type that the update is computed in.
-pub(super) trait Real: num_traits::Float + bytemuck::Pod + Into<f64> {
+pub(crate) trait Real: num_traits::Float + bytemuck::Pod + Into<f64> {
     fn round_from(value: f64) -> Self;
 
     /// Runs `work` on the widest lanes of this type that the machine allows.
@@ -21,7 +21,7 @@ pub(super) trait Real: num_traits::Float + bytemuck::Pod + Into<f64> {
 }
 
 /// Work that is written once for lanes of any width. `run` must be `#[inline(always)]`.
-pub(super) trait OnLanes<R> {
+pub(crate) trait OnLanes<R> {
     type Output;
 
     fn run<V: Lanes<Real = R>>(self) -> Self::Output;
@@ -55,7 +55,7 @@ real!(f32, F32x8, F32x16);
 real!(f64, F64x4, F64x8);
 
 /// Floating-point values side by side.
-pub(super) trait Lanes:
+pub(crate) trait Lanes:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     type Real: Real;
@@ -85,7 +85,7 @@ pub(super) trait Lanes:
 }
 
 /// Lanes of f32, whose bits can also be treated as wrapping 32-bit integers.
-pub(super) trait Singles: Lanes<Real = f32> {
+pub(crate) trait Singles: Lanes<Real = f32> {
     fn from_bits(bits: u32) -> Self;
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
@@ -129,7 +129,7 @@ pub(super) trait Singles: Lanes<Real = f32> {
 }
 
 /// Work on the values from one position on, as many as `V` holds. `at` must be `#[inline(always)]`.
-pub(super) trait AtPosition<R> {
+pub(crate) trait AtPosition<R> {
     /// # Safety
     /// As the implementer says; at least, `V::LEN` values must exist from `position` on.
     unsafe fn at<V: Lanes<Real = R>>(&self, position: usize);
@@ -140,7 +140,7 @@ pub(super) trait AtPosition<R> {
 /// # Safety
 /// `work` must be safe at those positions.
 #[inline(always)]
-pub(super) unsafe fn sweep<V: Lanes>(len: usize, work: &impl AtPosition<V::Real>) {
+pub(crate) unsafe fn sweep<V: Lanes>(len: usize, work: &impl AtPosition<V::Real>) {
     for index in 0..len / V::LEN {
         // SAFETY: the caller's promise.
         unsafe { work.at::<V>(index * V::LEN) };
