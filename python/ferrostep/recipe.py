@@ -108,6 +108,9 @@ class Recipe:
     storage: Storage = _option("auto", "where the examples are kept")
     on_error: OnError = _option("raise", "skip leaves bad examples out and reports them")
     plot: str | None = _option(None, "draw the loss curves", metavar="IMAGE")
+    hidden: Sequence[int] | None = _option(
+        None, "the widths of a router's or scorer's hidden layers", metavar="N,N"
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -116,8 +119,9 @@ class Recipe:
                 raise ValueError(f"{field.name} must be one of {', '.join(choices)}, got {value!r}")
         if self.model != "tokenizer" and self.embed_dim is not None:
             raise ValueError(f"embed_dim applies to a tokenizer, not a {self.model}")
-        if self.model == "tokenizer" and self.features != "embedding":
-            raise ValueError("features applies to a router or scorer, not a tokenizer")
+        for name, is_given in [("features", self.features != "embedding"), ("hidden", self.hidden)]:
+            if self.model == "tokenizer" and is_given:
+                raise ValueError(f"{name} applies to a router or scorer, not a tokenizer")
         for name in self.columns or ():
             if name not in FIELDS:
                 raise ValueError(f"columns: {_core.unknown_field_message(name, list(FIELDS))}")
@@ -150,15 +154,17 @@ class Recipe:
         if self.model == "tokenizer":
             embed_dim = 1 if self.embed_dim is None else self.embed_dim
             return ContinuousTokenizer(width, embed_dim, self.seed)
-        return (Router if self.model == "router" else Scorer)(self.seed, features=self.features)
+        kind = Router if self.model == "router" else Scorer
+        return kind(self.seed, features=self.features, hidden=() if self.hidden is None else self.hidden)
 
     def _load(self, path: StrPath) -> AnyModel:
         model = load(path)
         if (kind := model._model.kind()) != self.model:
             raise ValueError(f"{path} holds a {kind}, not a {self.model}")
-        for name in ("embed_dim", "features", "seed"):
-            given = getattr(self, name)
-            if given != getattr(Recipe, name) and given != (saved := getattr(model, name)):
+        for name in ("embed_dim", "features", "seed", "hidden"):
+            if getattr(self, name) == getattr(Recipe, name):
+                continue
+            if (given := getattr(self._build(1), name, None)) != (saved := getattr(model, name, None)):
                 raise ValueError(f"{name} is {given}, but {path} has {saved}, and keeps it")
         return model
 
@@ -277,6 +283,14 @@ def parse_columns(pairs: Sequence[str]) -> dict[str, str | None]:
     if malformed := [pair for pair in pairs if "=" not in pair]:
         raise ValueError(f"a column is named as FIELD=NAME, got {malformed[0]!r}")
     return {field: name or None for field, name in (pair.split("=", 1) for pair in pairs)}
+
+
+def parse_widths(text: str) -> list[int]:
+    """`Recipe.hidden` from text such as 256,64, which may be in brackets."""
+    try:
+        return [int(width) for width in text.strip("[]() ").split(",") if width.strip()]
+    except ValueError:
+        raise ValueError(f"must be whole numbers, such as 256,64, not {text!r}") from None
 
 
 def _as_shard(examples: ExampleSet | None, shards: Transport | None) -> ExampleSet | None:

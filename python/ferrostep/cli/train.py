@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 import json
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from .._core import Model, TrainingConfig
 from .._files import check_output
-from ..recipe import MODELS, Recipe, parse_columns
+from ..recipe import MODELS, Recipe, parse_columns, parse_widths
 from .data import DATA_HELP
 from .output import add_json_flag, show
 
@@ -65,10 +66,19 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"metavar": f"{{{','.join(kinds)}}}"}
     if kinds[0] is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if kinds[0] == Sequence[int]:
+        return {"type": _widths, "metavar": field.metadata["metavar"]}
     if typing.get_origin(kinds[0]) is not None:
         return {"action": "append", "metavar": field.metadata["metavar"]}
     metavar = field.metadata.get("metavar", "N" if kinds[0] is int else "X")
     return {"type": kinds[0], "metavar": metavar}
+
+
+def _widths(text: str) -> list[int]:
+    try:
+        return parse_widths(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _configured(path: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from ..recipe import Recipe, parse_columns
+from ..recipe import Recipe, parse_columns, parse_widths
 from .request import RequestError, suggestion
 
 # Added by the SageMaker SDK and by tuning jobs, for their own use.
@@ -70,6 +70,8 @@ def _convert(text: str, declared: Any) -> Any:
     if type(None) in types and text in ("None", "null"):
         return None
     kind = next(kind for kind in types if kind is not type(None))
+    if kind == Sequence[int]:
+        return parse_widths(text)
     if typing.get_origin(kind) in (Mapping, Sequence):
         return _collection(text, dict if typing.get_origin(kind) is Mapping else list)
     try:

@@ -69,7 +69,7 @@ class Model(Generic[Data]):
     ) -> dict[str, Any]:
         """`train`'s settings for the engine, which has checked them."""
         if choose is None:
-            is_free = config is None and batching is None and isinstance(self, _Linear)
+            is_free = config is None and batching is None and isinstance(self, _Layered)
             choose = get_args(Setting) if is_free else ()
         settings = {
             "config": resolve(TrainingConfig, "config", config),
@@ -178,8 +178,8 @@ class Model(Generic[Data]):
 
         Args:
             data: A `TrainingExample`, or whatever `train` takes.
-            config: AdamW's settings and the batch size. With none, a router or a scorer sizes its
-                own steps, and a tokenizer uses `TrainingConfig()`.
+            config: AdamW's settings and the batch size. With none, a linear router or scorer sizes
+                its own steps, and a tokenizer uses `TrainingConfig()`. Hidden layers need one.
 
         Returns:
             The mean of each row's loss just before it was learnt, or None if no row has weight.
@@ -219,7 +219,8 @@ class Model(Generic[Data]):
 
     def __repr__(self) -> str:
         inputs, outputs = self._model.shape()
-        return f"<{type(self).__name__}: {f'{inputs} -> {outputs}' if inputs else 'untrained'}>"
+        widths = " -> ".join(map(str, [inputs, *self._model.hidden(), outputs]))
+        return f"<{type(self).__name__}: {widths if inputs else 'untrained'}>"
 
 
 class ContinuousTokenizer(Model[Examples | ArrayLike]):
@@ -263,12 +264,12 @@ class ContinuousTokenizer(Model[Examples | ArrayLike]):
     @property
     def encoder(self) -> Floats:
         """A read-only copy, (input_dim, embed_dim)."""
-        return read_only(self._model.tensors()[0])
+        return read_only(self._model.matrices()[0])
 
     @property
     def decoder(self) -> Floats:
         """A read-only copy, (embed_dim, input_dim)."""
-        return read_only(self._model.tensors()[1])
+        return read_only(self._model.matrices()[1])
 
     def encode(self, x: ExampleSet | ArrayLike) -> Floats:
         """`x @ encoder`, for a vector, a matrix of rows or an `ExampleSet`."""
@@ -289,11 +290,32 @@ class ContinuousTokenizer(Model[Examples | ArrayLike]):
         self._model.export_kizzasi(path)
 
 
-class _Linear(Model[Examples]):
+class _Layered(Model[Examples]):
     __slots__ = ()
 
-    def __init__(self, seed: int = 0, *, features: Features = "embedding") -> None:
-        self._model = _core.Model.linear(isinstance(self, Router), seed, features)
+    def __init__(
+        self, seed: int = 0, *, features: Features = "embedding", hidden: int | Sequence[int] = ()
+    ) -> None:
+        widths = [hidden] if isinstance(hidden, int | np.integer) else hidden
+        self._model = _core.Model.layered(isinstance(self, Router), seed, features, widths)
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        """The widths of the hidden layers. With none, the model is linear."""
+        return tuple(self._model.hidden())
+
+    @property
+    def layers(self) -> list[tuple[Floats, Floats]]:
+        """Read-only copies of each layer's weights and bias, for `x @ weights + bias`.
+
+        ReLU comes between the layers.
+        """
+        return [(read_only(weights), read_only(bias)) for weights, bias in self._model.layers()]
+
+    def _only_layer(self) -> list[Floats]:
+        if self.hidden:
+            raise AttributeError("a model with hidden layers has its weights and biases in `layers`")
+        return self._model.layers()[0]
 
     @property
     def features(self) -> Features:
@@ -308,19 +330,20 @@ class _Linear(Model[Examples]):
     @property
     def weights(self) -> Floats:
         """A read-only copy, (input_dim, outputs). The outputs are `x @ weights + bias`."""
-        return read_only(self._model.tensors()[0])
+        return read_only(self._only_layer()[0])
 
     @property
     def bias(self) -> Floats:
         """A read-only copy, (outputs,)."""
-        return read_only(self._model.tensors()[1])
+        return read_only(self._only_layer()[1])
 
 
-class Router(_Linear):
-    """A linear softmax from an example's features to its route.
+class Router(_Layered):
+    """A softmax from an example's features to its route.
 
     Each example's loss is weighted by weight * quality, so it learns from good outcomes. Rows
-    with no route are left out. The width and the routes come from the training data.
+    with no route are left out. The width and the routes come from the training data. It is linear,
+    unless `hidden` gives the widths of ReLU layers to put before the softmax.
 
     Example:
         >>> import ferrostep as fs
@@ -352,10 +375,11 @@ class Router(_Linear):
         return RouterMetrics(*self._evaluate(data, sharded))
 
 
-class Scorer(_Linear):
-    """A linear prediction of an example's reward, or else its quality, weighted by weight.
+class Scorer(_Layered):
+    """A prediction of an example's reward, or else its quality, weighted by weight.
 
     If the training data has routes there is one output for each, and rows with none are left out.
+    It is linear, unless `hidden` gives the widths of ReLU layers to put before the outputs.
 
     Example:
         >>> import ferrostep as fs, numpy as np

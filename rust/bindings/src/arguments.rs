@@ -107,6 +107,13 @@ impl Argument for Vec<String> {
     }
 }
 
+impl Argument for Vec<usize> {
+    fn read(field: &str, value: &Bound<PyAny>) -> PyResult<Self> {
+        let each = format!("each item of {field}");
+        items(field, "a list of integers", value)?.map(|item| usize::read(&each, &item?)).collect()
+    }
+}
+
 impl Argument for Vec<f32> {
     fn read(field: &str, value: &Bound<PyAny>) -> PyResult<Self> {
         if let Ok(list) = value.cast::<PyList>()

@@ -7,6 +7,7 @@ mod errors;
 mod examples;
 mod models;
 mod optimizer;
+mod perceptron;
 mod records;
 mod system;
 
@@ -16,6 +17,7 @@ mod _core {
 
     #[pymodule_export]
     use crate::{
+        perceptron::Perceptron,
         records::{BatchConfig, TrainingConfig, TrainingExample, unknown_field_message},
         system::{Replacement, get_num_threads, set_num_threads, simd_level},
     };

@@ -1,6 +1,6 @@
-//! The ferrostep engine: AdamW, example batching and small linear models on a CPU.
+//! The ferrostep engine: AdamW, example batching and small networks on a CPU.
 //!
-//! Data flows one way: file → [`data::ExampleSet`] → [`data::Sampler`] → a model's gradient →
+//! Data flows one way: file → [`data::ExampleSet`] → [`data::Sampler`] → [`network`] →
 //! [`adamw`] → checkpoint.
 
 #![deny(missing_docs)]
@@ -9,6 +9,7 @@ pub mod adamw;
 pub mod data;
 mod error;
 pub mod models;
+pub mod network;
 pub mod records;
 pub mod runtime;
 pub mod storage;

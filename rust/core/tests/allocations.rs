@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ferrostep_core::Result;
 use ferrostep_core::data::{Builder, VectorField};
-use ferrostep_core::models::{Linear, Model, Router, Scorer, Tokenizer};
+use ferrostep_core::models::{Model, Router, Scorer, Tokenizer};
 use ferrostep_core::records::{TrainingConfig, TrainingExample};
 use ferrostep_core::runtime::pool;
 use ferrostep_core::train::{History, Observer, Request, train};
@@ -53,11 +53,11 @@ fn training_allocates_nothing_per_step() {
         builder.push(&TrainingExample { route: Some(format!("{}", row % 40)), ..example }).unwrap();
     }
     let data = builder.finish().unwrap();
-    let layer = || Linear::new(0, VectorField::Embedding).unwrap();
     for mut model in [
         Model::Tokenizer(Tokenizer::new(384, 64, 0).unwrap()),
-        Model::Router(Router { layer: layer() }),
-        Model::Scorer(Scorer::new(layer())),
+        Model::Router(Router::new(0, VectorField::Embedding, &[]).unwrap()),
+        Model::Router(Router::new(0, VectorField::Embedding, &[70, 33]).unwrap()),
+        Model::Scorer(Scorer::new(0, VectorField::Embedding, &[]).unwrap()),
     ] {
         let counts = Counts(Mutex::new(Vec::with_capacity(STEPS)));
         let config = TrainingConfig { num_epochs: 1, batch_size: 32, ..Default::default() };

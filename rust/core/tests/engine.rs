@@ -7,7 +7,8 @@ use ferrostep_core::adamw::{
     AdamW, Dtype, Gradient, Moments, Options, Parameter, Rule, Shaped, View,
 };
 use ferrostep_core::data::{Batcher, Batching, OnError, Sampling, read_json};
-use ferrostep_core::models::{Linear, Matrix, Model, Router, Tokenizer};
+use ferrostep_core::models::{Model, Router, Tokenizer};
+use ferrostep_core::network::Matrix;
 use ferrostep_core::records::{BatchConfig, TrainingConfig};
 use ferrostep_core::runtime::{parallel, pool};
 use ferrostep_core::train::{Request, train};
@@ -87,7 +88,7 @@ fn reads_batches_and_trains_on_the_digits() {
         batch_size: 300,
         ..Default::default()
     };
-    let router = Router { layer: Linear::new(0, "embedding".parse().unwrap()).unwrap() };
+    let router = Router::new(0, "embedding".parse().unwrap(), &[]).unwrap();
     for mut model in [Model::Tokenizer(Tokenizer::new(64, 16, 0).unwrap()), Model::Router(router)] {
         let history =
             train(&mut model, &Request::new(&digits, config.clone()), &()).history.unwrap();

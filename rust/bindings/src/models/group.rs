@@ -1,7 +1,7 @@
 //! A process group of Python's, as the core's peers.
 
 use ferrostep_core::Result;
-use ferrostep_core::train::Peers;
+use ferrostep_core::runtime::peers::Peers;
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;

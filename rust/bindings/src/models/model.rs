@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ferrostep_core::data::{Builder, ExampleSet};
-use ferrostep_core::models::{self as core, Linear, Router, Scorer, Tokenizer};
+use ferrostep_core::models::{self as core, Router, Scorer, Tokenizer};
 use ferrostep_core::runtime::memory;
 use ferrostep_core::train::Learner;
 use pyo3::exceptions::PyTypeError;
@@ -35,7 +35,7 @@ impl From<core::Model> for Model {
 
 /// What [`Rows::run`] asks about a model.
 fn reading(model: &core::Model) -> (ferrostep_core::data::VectorField, usize) {
-    (model.features(), model.shape().1)
+    (model.features(), model.network().array_len(0) / model.shape().0.max(1))
 }
 
 fn copy<'py>(py: Python<'py>, values: &[f32], shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
@@ -91,14 +91,19 @@ impl Model {
     }
 
     #[staticmethod]
-    fn linear(is_router: bool, seed: &Bound<PyAny>, features: &Bound<PyAny>) -> PyResult<Self> {
-        let layer = Linear::new(read("seed", seed)?, choice("features", features)?).or_raise()?;
-        Ok(if is_router {
-            core::Model::Router(Router { layer })
-        } else {
-            core::Model::Scorer(Scorer::new(layer))
-        }
-        .into())
+    fn layered(
+        is_router: bool,
+        seed: &Bound<PyAny>,
+        features: &Bound<PyAny>,
+        hidden: &Bound<PyAny>,
+    ) -> PyResult<Self> {
+        let (seed, features) = (read("seed", seed)?, choice("features", features)?);
+        let hidden: Vec<usize> = read("hidden", hidden)?;
+        let model = match is_router {
+            true => Router::new(seed, features, &hidden).map(core::Model::Router),
+            false => Scorer::new(seed, features, &hidden).map(core::Model::Scorer),
+        };
+        Ok(model.or_raise()?.into())
     }
 
     #[staticmethod]
@@ -153,26 +158,29 @@ impl Model {
         self.current().shape()
     }
 
-    /// Copies of the encoder and decoder, or of the weights and biases.
-    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    fn hidden(&self) -> Vec<usize> {
+        self.current().hidden().to_vec()
+    }
+
+    /// Copies of the encoder and the decoder.
+    fn matrices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let current = self.current();
-        let (inputs, outputs) = current.shape();
-        let scaled;
-        let (first, second, shape) = match &*current {
-            core::Model::Tokenizer(model) => {
-                let [encoder, decoder] = model.matrices().or_raise()?;
-                (encoder.values, decoder.values, vec![outputs, inputs])
-            }
-            core::Model::Router(model) => {
-                let (weights, bias) = model.weights_and_bias().or_raise()?;
-                (weights, bias, vec![outputs])
-            }
-            core::Model::Scorer(model) => {
-                scaled = model.weights_and_bias().or_raise()?;
-                (&*scaled.0, &*scaled.1, vec![outputs])
-            }
+        let matrices = expect!(current, Tokenizer).matrices().or_raise()?;
+        matrices.iter().map(|it| copy(py, it.values, &[it.rows(), it.width])).collect()
+    }
+
+    /// Copies of each layer's weights and biases.
+    fn layers<'py>(&self, py: Python<'py>) -> PyResult<Vec<[Bound<'py, PyAny>; 2]>> {
+        let current = self.current();
+        let layers = match &*current {
+            core::Model::Scorer(model) => model.weights_and_biases(),
+            _ => expect!(current, Router).weights_and_biases(),
         };
-        Ok((copy(py, first, &[inputs, outputs])?, copy(py, second, &shape)?))
+        let convert = |[weights, bias]: [Vec<f32>; 2]| {
+            let shape = [weights.len() / bias.len(), bias.len()];
+            Ok([arrays::owned(py, weights, &shape)?, arrays::owned(py, bias, &shape[1..])?])
+        };
+        layers.or_raise()?.into_iter().map(convert).collect()
     }
 
     fn encode<'py>(&self, py: Python<'py>, x: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -296,7 +304,7 @@ impl Model {
             Err(_) => data.cast::<Examples>()?.get().set.clone(),
         };
         let config = config.map(|config| &config.0);
-        let is_short = set.len() * set.width() * self.current().shape().1 < LONG_UPDATE;
+        let is_short = set.len() * set.width() * reading(&self.current()).1.max(1) < LONG_UPDATE;
         match is_short.then(|| self.0.idle_learner()).flatten() {
             Some(mut learner) => {
                 self.0.update_with(&mut learner, &set, config, &|| Ok(())).or_raise()

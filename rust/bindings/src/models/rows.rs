@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use ferrostep_core::Result;
 use ferrostep_core::data::{VectorField, floats_to_json};
-use ferrostep_core::models::{Input, Matrix, Source};
+use ferrostep_core::models::{Input, Source};
+use ferrostep_core::network::Matrix;
 use numpy::{PyArray2, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;

@@ -6,6 +6,7 @@
 mod convert;
 mod elements;
 mod formats;
+mod fused;
 mod gradients;
 mod kernel;
 mod norm;
@@ -24,6 +25,7 @@ mod tasks;
 mod view;
 
 pub use convert::Conversion;
+pub use fused::{FusedRule, Trained};
 pub use gradients::Gradient;
 pub use optimizer::{AdamW, Parameter, Stepping};
 pub use options::{Group, Options};

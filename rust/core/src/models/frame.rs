@@ -3,13 +3,14 @@
 
 use faer::Accum;
 
-use super::matrix::{multiply, transpose, view, view_mut};
-use super::{Linear, Matrix, Moments, one_row};
+use super::{Layers, Moments};
 use crate::data::ExampleSet;
 use crate::data::random::{Purpose, Random};
 use crate::error::invalid;
+use crate::network::matrix::{self, multiply, view, view_mut};
+use crate::network::one_row;
+use crate::runtime::peers::{self, Peers};
 use crate::runtime::{memory, simd};
-use crate::train::peers::{self, Peers};
 use crate::{Poll, Result};
 
 /// Rows from which the directions are estimated, and rounds of subspace iteration on them.
@@ -50,7 +51,7 @@ fn orthonormalize(rows: &mut [f32], width: usize) -> Vec<f32> {
 impl Frame {
     /// Shortens at most `rank` of the directions in which `set` varies. All `peers` get the same frame.
     pub fn new(
-        layer: &Linear,
+        layer: &Layers,
         set: &ExampleSet,
         rank: usize,
         peers: Option<&dyn Peers>,
@@ -77,7 +78,7 @@ impl Frame {
         let (mut turned, mut scores) = (directions.clone(), vec![0.0; count * rank]);
         let mut variances = Vec::new();
         for _ in 0..ROUNDS {
-            transpose(&mut turned, Matrix { values: &directions, width });
+            matrix::copy(view_mut(&mut turned, rank), view(&directions, width).transpose());
             let sample = view(&sample, width);
             multiply(view_mut(&mut scores, rank), Accum::Replace, sample, view(&turned, rank), 1.0);
             let (scores, scale) =

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::Matrix;
-use super::matrix::check_width;
 use crate::data::{ExampleSet, VectorField};
 use crate::error::{ensure, invalid};
+use crate::network::Matrix;
 use crate::records::check_finite;
 use crate::runtime::{memory, parallel, pool, simd};
 use crate::{Error, Poll, Result};
@@ -183,4 +182,13 @@ pub(super) fn check_outputs(first_row: usize, input: Matrix, outputs: &[f32]) ->
     let overflow = invalid!("the input is so large that the result overflows f32");
     let cause = check_finite("input", &input.values[row * input.width..][..input.width]);
     Err(cause.err().unwrap_or(overflow).within(format!("row {}", first_row + row)))
+}
+
+pub(super) fn check_width(field: VectorField, found: usize, expected: usize) -> Result<()> {
+    ensure!(
+        found == expected,
+        "the data's {} has {found} values, but the model takes {expected}",
+        field.name()
+    );
+    Ok(())
 }

@@ -9,9 +9,10 @@ use std::time::SystemTime;
 
 use serde::Deserialize;
 
-use super::{Matrix, Tokenizer, Trainable};
+use super::{Tokenizer, Trainable};
 use crate::Result;
 use crate::error::{ensure, invalid};
+use crate::network::Matrix;
 use crate::storage::Replacement;
 
 const MODEL_TYPE: &str = "TrainableContinuousTokenizer";

@@ -1,12 +1,10 @@
-//! The three models: their forward passes and gradients. [`crate::train`] has the loop.
+//! What gives a network meaning: the three models, their closed-form fits and their files.
 
 mod frame;
 mod input;
 mod kizzasi;
-mod linear;
-mod matrix;
+mod layers;
 mod moments;
-mod one_row;
 mod ridge;
 mod router;
 mod routes;
@@ -14,28 +12,26 @@ mod saved;
 mod scorer;
 mod scout;
 mod survey;
-mod tiles;
+mod task;
 mod tokenizer;
-mod workspace;
 
 pub(crate) use frame::Frame;
 pub use input::{Input, Source};
-pub use linear::Linear;
-pub use matrix::Matrix;
-pub(crate) use matrix::copied;
+pub use layers::Layers;
 use moments::Moments;
-pub(crate) use ridge::MAX_SIZE as MAX_RIDGE_SIZE;
 pub use router::{Router, RouterMetrics};
 pub use routes::Routes;
 pub(crate) use saved::Description;
 pub use scorer::{Scorer, ScorerMetrics};
 pub(crate) use scout::{Means, Scout};
 pub use survey::Survey;
+pub use task::Task;
 pub use tokenizer::{ReconstructionMetrics, Tokenizer};
-pub use workspace::{Loss, Pass, Workspace};
 
 use crate::data::{ExampleSet, Scalars, VectorField};
-use crate::train::peers::Shards;
+use crate::error::invalid;
+use crate::network::{Label, Network, Targets};
+use crate::runtime::peers::Shards;
 use crate::{Poll, Result};
 
 /// The most weights that a model may have.
@@ -51,53 +47,32 @@ pub enum Model {
     Scorer(Scorer),
 }
 
-/// Rows to learn from or validate on, with what the loss needs to know about them.
-#[derive(Clone)]
-pub struct Task {
-    /// The rows.
-    pub set: ExampleSet,
-    /// The model's output for each of the set's route codes.
-    pub outputs: Vec<Option<usize>>,
-    /// False when sampling has already applied the rows' weights.
-    pub uses_weights: bool,
-    /// Brings the mean of the rows' weights in the loss to 1.
-    pub weight_scale: f64,
-    /// A further factor for each of the set's route codes, if not empty.
-    pub route_scales: Vec<f64>,
+/// What a model is told before a run takes its first step.
+pub struct Beginning<'a> {
+    /// This process's training rows.
+    pub set: &'a ExampleSet,
+    /// Of all the shards' rows.
+    pub survey: &'a Survey,
+    /// The processes that have the others.
+    pub shards: Shards<'a>,
+    /// Whether the model had no weights before it was adapted to them.
+    pub is_new: bool,
+    /// Whether held-out rows will decide the run's length.
+    pub is_searched: bool,
+    /// Whether each route is drawn equally often.
+    pub is_balanced: bool,
+    /// Called during long work.
+    pub poll: Poll<'a>,
 }
 
-impl Task {
-    /// The rows of `set` that `model` can use, whose mean weight in the loss is `mean_weight`.
-    pub fn new(model: &Model, set: &ExampleSet, uses_weights: bool, mean_weight: f64) -> Self {
-        let is_usable = |&row: &usize| model.routes().is_empty() || set.route(row).is_some();
-        let set = if (0..set.len()).all(|row| is_usable(&row)) {
-            set.clone()
-        } else {
-            set.view((0..set.len()).filter(is_usable).collect())
-        };
-        Self {
-            outputs: model.routes().outputs_for(&set),
-            set,
-            uses_weights,
-            weight_scale: 1.0 / mean_weight,
-            route_scales: Vec::new(),
-        }
-    }
-
-    /// The same task on these of its rows.
-    pub fn part(&self, rows: Vec<usize>) -> Self {
-        Self { set: self.set.view(rows), ..self.clone() }
-    }
-
-    #[inline]
-    fn weight(&self, scalars: &Scalars) -> f64 {
-        let own = if self.uses_weights { scalars.weight.into() } else { 1.0 };
-        own * self.weight_scale * self.route_scales.get(scalars.route as usize).unwrap_or(&1.0)
-    }
-}
-
-/// What the training loop needs of a model.
+/// What the training loop needs of a model: its network, its labels, and what else it can do.
 pub trait Trainable: Sync {
+    /// "tokenizer", "router" or "scorer".
+    fn kind(&self) -> &'static str;
+
+    /// A copy that is ready to be trained, or an error if there is no memory for one.
+    fn try_clone(&self) -> Result<Model>;
+
     /// Seeds the initial weights and the order of batches.
     fn seed(&self) -> u64;
 
@@ -107,8 +82,16 @@ pub trait Trainable: Sync {
     /// The routes that it has outputs for. If there are any, it cannot use a row that has none.
     fn routes(&self) -> &Routes;
 
-    /// The widths of the input and of the first product.
+    /// The widths of what its user gives it, and of what the user gets back.
     fn shape(&self) -> (usize, usize);
+
+    /// The widths of the layers between those.
+    fn hidden(&self) -> &[usize] {
+        &[]
+    }
+
+    /// Its layers, over the one array of [`weights`](Self::weights). It has none until it has a width.
+    fn network(&self) -> &Network;
 
     /// All that training changes.
     fn weights(&self) -> &[f32];
@@ -118,6 +101,32 @@ pub trait Trainable: Sync {
 
     /// Gets ready for the surveyed data, or refuses it.
     fn adapt(&mut self, survey: &Survey) -> Result<()>;
+
+    /// Takes note of a run's rows, once it has been adapted to them.
+    fn begin(&mut self, _: &Beginning) -> Result<()> {
+        Ok(())
+    }
+
+    /// Records that steps on the surveyed rows have gone into the weights.
+    fn count_rows(&mut self, _: &Survey) {}
+
+    /// What its outputs should be.
+    fn targets(&self) -> Targets<'static>;
+
+    /// The label of one of the task's rows. It weighs nothing if the model cannot use the row.
+    fn label(&self, task: &Task, row: usize) -> Label;
+
+    /// The factors that turn the network's loss into the one that is minimized, and into the one
+    /// that is reported.
+    fn loss_factors(&self) -> [f64; 2];
+
+    /// Its own factor on a row's weight.
+    fn own_weight(&self, _: &Scalars) -> f64 {
+        1.0
+    }
+
+    /// The number of rows that an update would use, and the sum of their weights in the loss.
+    fn mass(&self, survey: &Survey) -> (usize, f64);
 
     /// The mean weight in the loss of the rows that it can use.
     fn mean_weight(&self, survey: &Survey, uses_weights: bool) -> f64;
@@ -130,99 +139,29 @@ pub trait Trainable: Sync {
         false
     }
 
-    /// The loss on at most [`Workspace::MAX_ROWS`] rows, and its gradient if the pass asks.
-    fn accumulate(
-        &self,
-        task: &Task,
-        rows: &[usize],
-        work: &mut Workspace,
-        pass: Option<Pass>,
-    ) -> Loss;
-}
-
-impl Model {
-    /// A copy that is ready to be trained, or an error if there is no memory for one.
-    pub fn try_clone(&self) -> Result<Self> {
-        Ok(match self {
-            Self::Tokenizer(model) => Self::Tokenizer(model.try_clone()?),
-            Self::Router(model) => Self::Router(Router { layer: model.layer.try_clone()? }),
-            Self::Scorer(model) => Self::Scorer(Scorer {
-                layer: model.layer.try_clone()?,
-                offsets: model.offsets.clone(),
-                unit: model.unit,
-            }),
-        })
+    /// Whether it may be left to choose its settings. If not, it has the usual ones by default.
+    fn chooses_settings(&self) -> bool {
+        false
     }
 
-    /// The buffers for its steps on batches of this size.
-    pub fn workspace(&self, batch_size: usize) -> Result<Workspace> {
-        Workspace::new(self.shape(), self.layer().is_none(), batch_size)
+    /// Its one layer, if its outputs are linear in its weights. Then it can size its own steps.
+    fn linear(&self) -> Option<&Layers> {
+        None
     }
 
-    /// The number of the task's rows, and the sums of their weights in the loss and of their squares.
-    pub(crate) fn weight_sums(&self, task: &Task) -> [f64; 3] {
-        (0..task.set.len()).map(|row| task.set.scalars(row)).fold([0.0; 3], |sums, scalars| {
-            let weight = task.weight(scalars) * self.own_weight(scalars);
-            [sums[0] + 1.0, sums[1] + weight, sums[2] + weight * weight]
-        })
+    /// The same, to be changed.
+    fn linear_mut(&mut self) -> Option<&mut Layers> {
+        None
     }
 
-    /// The model's own factor on a row's weight.
-    fn own_weight(&self, scalars: &Scalars) -> f64 {
-        if matches!(self, Self::Router(_)) { scalars.quality.into() } else { 1.0 }
+    /// Whether it can [`solve`](Self::solve) for the surveyed rows.
+    fn can_solve(&self, _: &Survey, _is_sharded: bool) -> bool {
+        false
     }
 
-    /// The layer of a router or a scorer.
-    pub fn layer(&self) -> Option<&Linear> {
-        match self {
-            Self::Tokenizer(_) => None,
-            Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. }) => Some(layer),
-        }
-    }
-
-    fn layer_mut(&mut self) -> Option<&mut Linear> {
-        match self {
-            Self::Tokenizer(_) => None,
-            Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. }) => Some(layer),
-        }
-    }
-
-    /// Adds this shard's and the others' inputs, so many in all, to those that a layer knows of.
-    pub(crate) fn note_inputs(
-        &mut self,
-        (set, rows): (&ExampleSet, usize),
-        shards: Shards,
-        poll: Poll,
-    ) -> Result<()> {
-        let Some(layer) = self.layer_mut() else { return Ok(()) };
-        let new = Moments::of(set, (layer.features, layer.shape().0), |_| 1.0, shards, poll)?;
-        let share = rows as f64 / (rows as f64 + f64::from(layer.rows_seen()));
-        let all = layer.inputs.as_ref().map(|old| old.merged(&new, share)).unwrap_or(new);
-        layer.inputs = Some(all.into());
-        Ok(())
-    }
-
-    /// Records that steps on the surveyed rows have gone into the weights.
-    pub(crate) fn count_rows(&mut self, survey: &Survey) {
-        let shared = matches!(self, Self::Router(_)).then(|| survey.totals(true).rows);
-        let Some(Linear { evidence, routes, .. }) = self.layer_mut() else { return };
-        for (output, evidence) in evidence.iter_mut().enumerate() {
-            let own =
-                routes.get(output).map_or(Some(&survey.unrouted), |name| survey.routes.get(name));
-            if let Some(rows) = shared.or(own.map(|totals| totals.rows)) {
-                *evidence =
-                    linear::Evidence { rows: evidence.rows + rows as f32, ..Default::default() };
-            }
-        }
-    }
-
-    /// "tokenizer", "router" or "scorer".
-    pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Tokenizer(_) => "tokenizer",
-            Self::Router(_) => "router",
-            Self::Scorer(_) => "scorer",
-        }
+    /// Fits the task's rows with no steps, and returns the penalty that each output stands under.
+    fn solve(&mut self, _: &Task, _: Shards, _: Poll) -> Result<Vec<f64>> {
+        Err(invalid!("a {} cannot be solved for", self.kind()))
     }
 }
 

@@ -1,17 +1,17 @@
 //! Which route an input should take, learnt from the routes that went well.
 
-use super::linear::delegate_to_layer;
-use super::{Input, Linear, Loss, Pass, Survey, Task, Trainable, Workspace, matrix};
-use crate::data::{ExampleSet, NO_ROUTE};
+use super::layers::delegate_to_layers;
+use super::{Beginning, Input, Layers, Model, Survey, Task, Trainable};
+use crate::data::{ExampleSet, NO_ROUTE, Scalars, VectorField};
 use crate::error::ensure;
-use crate::runtime::simd;
-use crate::train::peers::{self, Shards};
+use crate::network::{Label, Objective, Targets, matrix, softmax};
+use crate::runtime::peers::{self, Shards};
 use crate::{Poll, Result};
 
-/// A linear softmax from features to route. A row's cross-entropy is weighted by weight × quality.
+/// A softmax from features to route. A row's cross-entropy is weighted by weight × quality.
 pub struct Router {
-    /// Gives the logits.
-    pub layer: Linear,
+    /// They give the logits.
+    pub(super) layers: Layers,
 }
 
 /// How well a router does on some examples.
@@ -28,30 +28,34 @@ pub struct RouterMetrics {
 }
 
 impl Router {
-    /// The row-major `inputs × routes` weights, and the biases.
-    pub fn weights_and_bias(&self) -> Result<(&[f32], &[f32])> {
-        self.layer.check_trained()?;
-        Ok(self.layer.weights_and_bias())
+    /// An untrained router that reads `features`, with hidden layers of these widths.
+    pub fn new(seed: u64, features: VectorField, hidden: &[usize]) -> Result<Self> {
+        Ok(Self { layers: Layers::new((seed, features), hidden, Objective::Softmax)? })
+    }
+
+    /// Each layer's row-major `inputs × outputs` weights, and its biases.
+    pub fn weights_and_biases(&self) -> Result<Vec<[Vec<f32>; 2]>> {
+        self.layers.unscaled()
     }
 
     /// Each row's probability of each route.
     pub fn probabilities(&self, input: Input) -> Result<Vec<f32>> {
-        self.layer.map(input, |logits| _ = softmax(logits, 1.0))
+        self.layers.map(input, |logits| _ = softmax(logits))
     }
 
     /// Each row's likeliest route, as a position in the routes.
     pub fn predict<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<u32>> {
-        self.layer.reduce(
+        self.layers.reduce(
             input.into(),
             #[inline(always)]
             |_, logits| matrix::argmax(logits) as u32,
         )
     }
 
-    /// Makes a layer of zeros predict each route's share of the surveyed rows' weight × quality, as
+    /// Makes a last layer of zeros predict each route's share of the surveyed rows' weight × quality, as
     /// sampling weighs them.
-    pub(crate) fn start_from_shares(&mut self, survey: &Survey, is_balanced: bool) {
-        let masses = self.layer.routes.iter().map(|route| {
+    fn start_from_shares(&mut self, survey: &Survey, is_balanced: bool) {
+        let masses = self.layers.routes.iter().map(|route| {
             let totals = &survey.routes[route];
             totals.weighted_quality
                 / if is_balanced { totals.weight.max(f64::MIN_POSITIVE) } else { 1.0 }
@@ -60,14 +64,14 @@ impl Router {
         let logs: Vec<_> = masses.map(|mass| mass.max(least).ln()).collect();
         // Centred, so that a route which is added later starts as an ordinary one.
         let mean = logs.iter().sum::<f64>() / logs.len() as f64;
-        for (bias, log) in self.layer.weights.iter_mut().rev().zip(logs.iter().rev()) {
+        for (bias, log) in self.layers.weights.iter_mut().rev().zip(logs.iter().rev()) {
             *bias = (log - mean) as f32;
         }
     }
 
     /// The accuracy on `set`, and on the other `shards`' sets if there are any.
     pub fn evaluate(&self, set: &ExampleSet, shards: Shards, poll: Poll) -> Result<RouterMetrics> {
-        let sums = self.layer.measure(set, poll, |scalars, own, logits| {
+        let sums = self.layers.measure(set, poll, |scalars, own, logits| {
             [true, scalars.route != NO_ROUTE, own.is_some(), own == Some(matrix::argmax(logits))]
                 .map(f64::from)
         });
@@ -83,40 +87,16 @@ impl Router {
     }
 }
 
-/// e^x for x ≤ 0, to 2e-7 relative. Unlike the library's, it vectorizes. It stops at e^−50 so that
-/// no gradient is subnormal.
-#[inline(always)]
-fn exp(x: f32) -> f32 {
-    const ROUNDER: f32 = 12_582_912.0;
-    // ln 2 in two parts, the first short enough for its multiples to be exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
-    let power = shifted - ROUNDER;
-    let rest = (x - power * LN_2[0]) - power * LN_2[1];
-    let series = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
-        .iter()
-        .fold(1.0 / 5040.0, |sum, factorial| sum * rest + 1.0 / factorial);
-    if x < -50.0 { 0.0 } else { series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23) }
-}
-
-/// Replaces logits with `scale` × their probabilities. Returns the largest logit, and the log of the
-/// sum of the exponentials relative to it.
-pub(super) fn softmax(logits: &mut [f32], scale: f32) -> (f32, f32) {
-    simd::dispatch(
-        #[inline(always)]
-        || {
-            let largest = matrix::largest(logits);
-            logits.iter_mut().for_each(|logit| *logit = exp(*logit - largest));
-            let sum = simd::sum_by(logits, |x| x);
-            let factor = scale / sum;
-            logits.iter_mut().for_each(|value| *value *= factor);
-            (largest, sum.ln())
-        },
-    )
-}
-
 impl Trainable for Router {
-    delegate_to_layer!();
+    delegate_to_layers!();
+
+    fn kind(&self) -> &'static str {
+        "router"
+    }
+
+    fn try_clone(&self) -> Result<Model> {
+        Ok(Model::Router(Self { layers: self.layers.try_clone()? }))
+    }
 
     fn adapt(&mut self, survey: &Survey) -> Result<()> {
         ensure!(!survey.routes.is_empty(), "a router learns routes, and no example has a route");
@@ -124,7 +104,7 @@ impl Trainable for Router {
             survey.totals(true).weighted_quality > 0.0,
             "weight × quality is 0 for every example that has a route"
         );
-        self.layer.grow(survey, survey.routes.keys()).map(drop)
+        self.layers.grow(survey, survey.routes.keys()).map(drop)
     }
 
     fn mean_weight(&self, survey: &Survey, uses_weights: bool) -> f64 {
@@ -133,32 +113,42 @@ impl Trainable for Router {
     }
 
     fn baseline_loss(&self, _: &Survey) -> f64 {
-        (self.layer.routes.len() as f64).ln()
+        (self.layers.routes.len() as f64).ln()
     }
 
-    fn accumulate(
-        &self,
-        task: &Task,
-        rows: &[usize],
-        work: &mut Workspace,
-        pass: Option<Pass>,
-    ) -> Loss {
-        self.layer.accumulate(task, rows, work, pass, |scalars, own, weight, logits| {
-            let (weight, own_logit) = (weight * f64::from(scalars.quality), logits[own]);
-            let (largest, log_sum) = softmax(logits, weight as f32);
-            logits[own] -= weight as f32;
-            Loss { sum: weight * f64::from(log_sum + (largest - own_logit)), weight }
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn exp_is_close_to_the_librarys() {
-        for x in (0..50_000).map(|step| step as f32 / -1000.0) {
-            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "{x}");
+    fn begin(&mut self, run: &Beginning) -> Result<()> {
+        if run.is_new && run.is_searched {
+            self.start_from_shares(run.survey, run.is_balanced);
         }
-        assert_eq!(super::exp(-1e30), 0.0);
+        self.layers.begin(run, true)
+    }
+
+    fn count_rows(&mut self, survey: &Survey) {
+        let rows = survey.totals(true).rows;
+        self.layers.count_rows(|_| Some(rows));
+    }
+
+    fn targets(&self) -> Targets<'static> {
+        Targets::Class(0.0)
+    }
+
+    fn label(&self, task: &Task, row: usize) -> Label {
+        self.layers.label(task, row, |scalars, _| (1.0, self.own_weight(scalars)))
+    }
+
+    fn loss_factors(&self) -> [f64; 2] {
+        [1.0; 2]
+    }
+
+    fn own_weight(&self, scalars: &Scalars) -> f64 {
+        scalars.quality.into()
+    }
+
+    fn mass(&self, survey: &Survey) -> (usize, f64) {
+        match survey.totals(true) {
+            // Rows with no route are counted, so that `adapt` gets to refuse them.
+            totals if totals.rows == 0 => (survey.unrouted.rows, survey.unrouted.weight),
+            totals => (totals.rows, totals.weighted_quality),
+        }
     }
 }

@@ -2,16 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::linear::Evidence;
-use super::{Linear, Matrix, Model, Moments, Router, Routes, Scorer, Tokenizer, kizzasi};
+use super::layers::Evidence;
+use super::{Layers, Model, Moments, Router, Routes, Scorer, Tokenizer, kizzasi};
 use crate::Result;
 use crate::data::VectorField;
 use crate::error::ensure;
+use crate::network::Matrix;
 use crate::records::check_finite;
 use crate::runtime::memory::Aligned;
 use crate::storage::{Archive, Format, Tensor};
 
 const CENTRE: &str = "centre";
+const SCALING: &str = "scaling";
 const EVIDENCE: &str = "evidence";
 /// What is assumed of a version 1 file, which does not say.
 const UNKNOWN_EVIDENCE: Evidence = Evidence { rows: 1000.0, penalty: 0.0, noise: 0.0 };
@@ -26,6 +28,8 @@ pub(crate) struct Layer {
     /// Of the inputs, whose mean is a tensor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     spread: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    hidden: Vec<usize>,
 }
 
 /// All of a model but its tensors.
@@ -44,26 +48,40 @@ struct Content {
 }
 
 impl Layer {
-    fn of(layer: &Linear) -> Self {
+    fn of(layer: &Layers) -> Self {
         Self {
             seed: layer.seed,
             features: layer.features,
             input_dim: layer.shape().0,
             routes: layer.routes.to_vec(),
             spread: layer.inputs.as_ref().map(|inputs| inputs.spread),
+            hidden: layer.hidden.to_vec(),
         }
     }
 
-    fn restore(self, archive: &Archive) -> Result<Linear> {
-        let mut layer = Linear::new(self.seed, self.features)?;
+    /// Fills in a model's untrained layers.
+    fn restore(self, layer: &mut Layers, archive: &Archive) -> Result<()> {
         if self.input_dim > 0 {
             let outputs = self.routes.len().max(1);
-            let weights = archive.floats("weights", &[self.input_dim, outputs])?;
-            layer.weights = Aligned::zeroed(weights.len() + outputs)?;
-            layer.weights[..weights.len()].copy_from_slice(&weights);
-            layer.weights[weights.len()..].copy_from_slice(&archive.floats("bias", &[outputs])?);
+            let count = layer.lay_out(self.input_dim, outputs)?;
+            let mut parts = Vec::new();
+            for (at, one) in layer.network.layers.iter().enumerate() {
+                let [weights, bias] = tensor_names(at, self.hidden.len());
+                parts.push(archive.floats(&weights, &one.shape)?);
+                parts.push(archive.floats(&bias, &one.shape[1..])?);
+            }
+            layer.weights = Aligned::zeroed(count)?;
+            let mut rest = &mut *layer.weights;
+            for part in parts {
+                rest.split_off_mut(..part.len()).expect("laid out above").copy_from_slice(&part);
+            }
             check_finite("weights", &layer.weights)?;
             layer.routes = Routes::new(self.routes)?;
+            if archive.tensors.contains_key(SCALING) {
+                let columns = archive.floats(SCALING, &[self.input_dim, 2])?;
+                check_finite(SCALING, &columns)?;
+                layer.standardize(columns.as_chunks().0);
+            }
             if let Some(spread) = self.spread {
                 let mean = archive.floats(CENTRE, &[self.input_dim])?.into_owned();
                 check_finite(CENTRE, &mean)?;
@@ -78,7 +96,33 @@ impl Layer {
                 layer.evidence.copy_from_slice(bytemuck::cast_slice(&values));
             }
         }
-        Ok(layer)
+        Ok(())
+    }
+}
+
+/// The names of a layer's weights and biases, in a model with so many hidden layers.
+fn tensor_names(layer: usize, hidden: usize) -> [String; 2] {
+    ["weights", "bias"]
+        .map(|name| if layer < hidden { format!("hidden.{layer}.{name}") } else { name.into() })
+}
+
+impl Layers {
+    fn store<'a>(&'a self, mut put: impl FnMut(&str, &[usize], &'a [f32])) {
+        for (at, layer) in self.network.layers.iter().enumerate() {
+            let (names, (weights, bias)) =
+                (tensor_names(at, self.hidden.len()), self.weights_and_bias(layer));
+            put(&names[0], &layer.shape, weights.values);
+            put(&names[1], &[bias.len()], bias);
+        }
+        if self.is_trained() {
+            put(EVIDENCE, &[self.evidence.len(), 3], bytemuck::cast_slice(&self.evidence));
+        }
+        if let Some(moments) = &self.inputs {
+            put(CENTRE, &[moments.mean.len()], &moments.mean);
+        }
+        if let Some(columns) = self.scaling() {
+            put(SCALING, &[columns.len(), 2], columns.as_flattened());
+        }
     }
 }
 
@@ -89,9 +133,9 @@ impl Model {
             Self::Tokenizer(_) => {
                 Description::Tokenizer { seed: self.seed(), input_dim, embed_dim }
             }
-            Self::Router(model) => Description::Router { layer: Layer::of(&model.layer) },
+            Self::Router(model) => Description::Router { layer: Layer::of(&model.layers) },
             Self::Scorer(model) => {
-                Description::Scorer { layer: Layer::of(&model.layer), unit: model.unit }
+                Description::Scorer { layer: Layer::of(&model.layers), unit: model.unit }
             }
         }
     }
@@ -114,32 +158,23 @@ impl Model {
     /// The content of a model file.
     pub fn try_archive(&self) -> Result<Archive<'_>> {
         let mut archive = Archive::new(Format::Model, &Content { model: self.description() });
-        let mut put = |name: &str, tensor| archive.tensors.insert(name.into(), tensor);
+        let mut put = |name: &str, shape: &[usize], values| {
+            archive.tensors.insert(name.into(), Tensor::borrowed(shape, values));
+        };
         let (inputs, outputs) = self.shape();
         match self {
             Self::Tokenizer(model) => {
                 let [encoder, decoder] = model.matrices()?;
-                put("encoder", Tensor::borrowed(&[inputs, outputs], encoder.values));
-                put("decoder", Tensor::borrowed(&[outputs, inputs], decoder.values));
+                put("encoder", &[inputs, outputs], encoder.values);
+                put("decoder", &[outputs, inputs], decoder.values);
             }
-            Self::Router(Router { layer }) | Self::Scorer(Scorer { layer, .. })
-                if layer.is_trained() =>
-            {
-                let (weights, bias) = layer.weights_and_bias();
-                put("weights", Tensor::borrowed(&[inputs, outputs], weights));
-                put("bias", Tensor::borrowed(&[outputs], bias));
-                put(
-                    EVIDENCE,
-                    Tensor::borrowed(&[outputs, 3], bytemuck::cast_slice(&layer.evidence)),
-                );
-                if let Some(moments) = &layer.inputs {
-                    put(CENTRE, Tensor::borrowed(&[inputs], &moments.mean));
+            Self::Router(model) => model.layers.store(put),
+            Self::Scorer(model) => {
+                if model.layers.is_trained() {
+                    put("offsets", &[outputs], &model.offsets);
                 }
-                if let Self::Scorer(model) = self {
-                    put("offsets", Tensor::borrowed(&[outputs], &model.offsets));
-                }
+                model.layers.store(put);
             }
-            _ => {}
         }
         Ok(archive)
     }
@@ -166,18 +201,19 @@ impl Model {
                     layer.input_dim == 0 || !layer.routes.is_empty(),
                     "the router has no routes"
                 );
-                Self::Router(Router { layer: layer.restore(archive)? })
+                let mut model = Router::new(layer.seed, layer.features, &layer.hidden)?;
+                layer.restore(&mut model.layers, archive)?;
+                Self::Router(model)
             }
             Description::Scorer { layer, unit } => {
                 ensure!(unit > 0.0 && unit.is_finite(), "the scorer's unit is {unit}");
-                let layer = layer.restore(archive)?;
-                let offsets = if layer.is_trained() {
-                    archive.floats("offsets", &[layer.shape().1])?.into()
-                } else {
-                    Vec::new()
-                };
-                check_finite("offsets", &offsets)?;
-                Self::Scorer(Scorer { layer, offsets, unit })
+                let mut model = Scorer::new(layer.seed, layer.features, &layer.hidden)?;
+                layer.restore(&mut model.layers, archive)?;
+                if model.layers.is_trained() {
+                    model.offsets = archive.floats("offsets", &[model.layers.shape().1])?.into();
+                }
+                check_finite("offsets", &model.offsets)?;
+                Self::Scorer(Scorer { unit, ..model })
             }
         })
     }

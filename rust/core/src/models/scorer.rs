@@ -1,21 +1,21 @@
 //! The reward that each route would earn on an input.
 
-use super::linear::delegate_to_layer;
+use super::layers::delegate_to_layers;
 use super::survey::Totals;
-use super::{Input, Linear, Loss, Pass, Routes, Survey, Task, Trainable, Workspace};
-use crate::data::{ExampleSet, NO_ROUTE};
+use super::{Beginning, Input, Layers, Model, Routes, Survey, Task, Trainable, ridge};
+use crate::data::{ExampleSet, NO_ROUTE, VectorField};
 use crate::error::{ensure, invalid};
-use crate::runtime::memory;
-use crate::train::peers::{self, Shards};
+use crate::network::{Label, Objective, Targets, matrix};
+use crate::runtime::peers::{self, Shards};
 use crate::{Poll, Result};
 
-/// A linear prediction of reward, with one output per route if the data has routes.
+/// A prediction of reward, with one output per route if the data has routes.
 ///
 /// AdamW moves a weight by about the learning rate in a step, whatever the rewards' units. So the
-/// layer predicts a reward's distance from its route's mean, in units that make that of ordinary size.
+/// network predicts a reward's distance from its route's mean, in units that make that of ordinary size.
 pub struct Scorer {
-    /// Gives the distances from the offsets.
-    pub layer: Linear,
+    /// They give the distances from the offsets.
+    pub(super) layers: Layers,
     /// Each output's mean reward.
     pub(super) offsets: Vec<f32>,
     /// 1 when the rewards' standard deviation is from 0.1 to 1.
@@ -46,21 +46,20 @@ fn variance(totals: &Totals) -> f64 {
 }
 
 impl Scorer {
-    /// A scorer on an untrained layer.
-    pub fn new(layer: Linear) -> Self {
-        Self { layer, offsets: Vec::new(), unit: 1.0 }
+    /// An untrained scorer that reads `features`, with hidden layers of these widths.
+    pub fn new(seed: u64, features: VectorField, hidden: &[usize]) -> Result<Self> {
+        let layers = Layers::new((seed, features), hidden, Objective::Squared)?;
+        Ok(Self { layers, offsets: Vec::new(), unit: 1.0 })
     }
 
-    /// The weights and biases in the rewards' own units.
-    pub fn weights_and_bias(&self) -> Result<(Vec<f32>, Vec<f32>)> {
-        self.layer.check_trained()?;
-        let (weights, bias) = self.layer.weights_and_bias();
-        let mut bias = bias.to_vec();
-        self.to_rewards(&mut bias);
-        let mut scaled = Vec::new();
-        memory::reserve(&mut scaled, weights.len())?;
-        scaled.extend(weights.iter().map(|weight| weight * self.unit));
-        Ok((scaled, bias))
+    /// Each layer's row-major `inputs × outputs` weights and its biases, which give the rewards in
+    /// their own units.
+    pub fn weights_and_biases(&self) -> Result<Vec<[Vec<f32>; 2]>> {
+        let mut layers = self.layers.unscaled()?;
+        let [weights, bias] = layers.last_mut().expect("it is trained");
+        weights.iter_mut().for_each(|weight| *weight *= self.unit);
+        self.to_rewards(bias);
+        Ok(layers)
     }
 
     #[inline(always)]
@@ -73,7 +72,7 @@ impl Scorer {
 
     /// Each row's predicted reward on each output.
     pub fn predict(&self, input: Input) -> Result<Vec<f32>> {
-        self.layer.map(input, |outputs| self.to_rewards(outputs))
+        self.layers.map(input, |outputs| self.to_rewards(outputs))
     }
 
     /// Each row's predicted reward on its own route, or on the only one given.
@@ -83,7 +82,7 @@ impl Scorer {
         ensure!(given == 1 || given == rows, "there are {given} routes for {rows} rows");
         let own =
             routes.iter().map(|route| self.output(route.as_ref())).collect::<Result<Vec<_>>>()?;
-        self.layer.reduce(input, |row, outputs| {
+        self.layers.reduce(input, |row, outputs| {
             let at = own[row.min(given - 1)];
             self.offsets[at] + self.unit * outputs[at]
         })
@@ -114,12 +113,12 @@ impl Scorer {
     /// [`costs`](Self::costs), as a position in the routes.
     pub fn best_route(&self, input: Input, costs: Option<&[f64]>) -> Result<Vec<u32>> {
         self.known_routes()?;
-        self.layer.reduce(
+        self.layers.reduce(
             input,
             #[inline(always)]
             |_, outputs| {
                 self.to_rewards(outputs);
-                let Some(costs) = costs else { return super::matrix::argmax(outputs) as u32 };
+                let Some(costs) = costs else { return matrix::argmax(outputs) as u32 };
                 // In f64, where a large cost does not round the rewards away.
                 let gains =
                     outputs.iter().zip(costs).map(|(&reward, cost)| f64::from(reward) - cost);
@@ -132,13 +131,13 @@ impl Scorer {
 
     fn output(&self, route: &str) -> Result<usize> {
         let unknown = || invalid!("the scorer was not trained on route {route:?}");
-        self.layer.routes.position(route).ok_or_else(unknown)
+        self.layers.routes.position(route).ok_or_else(unknown)
     }
 
     fn known_routes(&self) -> Result<&Routes> {
-        self.layer.check_trained()?;
-        ensure!(!self.layer.routes.is_empty(), "the scorer was trained on examples with no route");
-        Ok(&self.layer.routes)
+        self.layers.check_trained()?;
+        ensure!(!self.layers.routes.is_empty(), "the scorer was trained on examples with no route");
+        Ok(&self.layers.routes)
     }
 
     /// The error on `set`, and on the other `shards`' sets if there are any.
@@ -147,7 +146,7 @@ impl Scorer {
         let ours = (!set.is_empty()).then(|| f64::from(set.scalars(0).get_reward()));
         let origin = peers::exchange(shards, ours)?.into_iter().flatten().next();
         let origin = origin.ok_or_else(|| invalid!("there are no examples"))?;
-        let sums = self.layer.measure(set, poll, |scalars, own, outputs| {
+        let sums = self.layers.measure(set, poll, |scalars, own, outputs| {
             let Some(own) = own else {
                 let has_route = scalars.route != NO_ROUTE;
                 return [0.0, f64::from(has_route), f64::from(!has_route), 0.0, 0.0, 0.0];
@@ -166,16 +165,25 @@ impl Scorer {
 }
 
 impl Trainable for Scorer {
-    delegate_to_layer!();
+    delegate_to_layers!();
+
+    fn kind(&self) -> &'static str {
+        "scorer"
+    }
+
+    fn try_clone(&self) -> Result<Model> {
+        let (layers, offsets) = (self.layers.try_clone()?, self.offsets.clone());
+        Ok(Model::Scorer(Self { layers, offsets, unit: self.unit }))
+    }
 
     fn adapt(&mut self, survey: &Survey) -> Result<()> {
         let has_routes = !survey.routes.is_empty();
         let totals = survey.totals(has_routes);
         ensure!(totals.weight > 0.0, "every weight is 0, so there is nothing to learn from");
-        if self.layer.is_trained() {
+        if self.layers.is_trained() {
             let (before, now) = if has_routes { ("without", "has") } else { ("with", "has no") };
             ensure!(
-                has_routes != self.layer.routes.is_empty(),
+                has_routes != self.layers.routes.is_empty(),
                 "the scorer was trained {before} routes, and this data {now} routes"
             );
         } else if variance(&totals) > 1e-12 * mean(&totals).powi(2) {
@@ -185,9 +193,9 @@ impl Trainable for Scorer {
         // A route seen only with weight 0 gets no output: nothing is known of its rewards.
         let routes =
             survey.routes.iter().filter(|(_, totals)| totals.weight > 0.0).map(|(route, _)| route);
-        let Some(before) = self.layer.grow(survey, routes)? else { return Ok(()) };
+        let Some(before) = self.layers.grow(survey, routes)? else { return Ok(()) };
         let fresh = |at: usize| {
-            mean(self.layer.routes.get(at).map_or(&totals, |route| &survey.routes[route])) as f32
+            mean(self.layers.routes.get(at).map_or(&totals, |route| &survey.routes[route])) as f32
         };
         self.offsets = before
             .iter()
@@ -198,28 +206,52 @@ impl Trainable for Scorer {
     }
 
     fn mean_weight(&self, survey: &Survey, uses_weights: bool) -> f64 {
-        let totals = survey.totals(!self.layer.routes.is_empty());
+        let totals = survey.totals(!self.layers.routes.is_empty());
         if uses_weights { totals.weight / totals.rows as f64 } else { 1.0 }
     }
 
     fn baseline_loss(&self, survey: &Survey) -> f64 {
-        let totals = survey.totals(!self.layer.routes.is_empty());
+        let totals = survey.totals(!self.layers.routes.is_empty());
         (totals.weighted_square_reward / totals.weight).max(f64::from(self.unit).powi(2))
     }
 
-    fn accumulate(
-        &self,
-        task: &Task,
-        rows: &[usize],
-        work: &mut Workspace,
-        pass: Option<Pass>,
-    ) -> Loss {
-        self.layer.accumulate(task, rows, work, pass, |scalars, own, weight, outputs| {
-            let error =
-                f64::from(outputs[own] - (scalars.get_reward() - self.offsets[own]) / self.unit);
-            outputs.fill(0.0);
-            outputs[own] = (2.0 * weight * error) as f32;
-            Loss { sum: weight * (error * f64::from(self.unit)).powi(2), weight }
+    fn begin(&mut self, run: &Beginning) -> Result<()> {
+        self.layers.begin(run, run.is_searched)
+    }
+
+    fn count_rows(&mut self, survey: &Survey) {
+        self.layers.count_rows(|route| {
+            Some(route.map_or(Some(&survey.unrouted), |name| survey.routes.get(name))?.rows)
+        });
+    }
+
+    fn targets(&self) -> Targets<'static> {
+        Targets::OneOutput
+    }
+
+    fn label(&self, task: &Task, row: usize) -> Label {
+        self.layers.label(task, row, |scalars, output| {
+            ((scalars.get_reward() - self.offsets[output]) / self.unit, 1.0)
         })
+    }
+
+    fn loss_factors(&self) -> [f64; 2] {
+        [2.0, 2.0 * f64::from(self.unit).powi(2)]
+    }
+
+    fn mass(&self, survey: &Survey) -> (usize, f64) {
+        let totals = survey.totals(!survey.routes.is_empty());
+        (totals.rows, totals.weight)
+    }
+
+    fn can_solve(&self, survey: &Survey, is_sharded: bool) -> bool {
+        let most_rows = survey.routes.values().map(|totals| totals.rows).max();
+        let has_few_rows = most_rows.unwrap_or(survey.unrouted.rows) <= ridge::MAX_SIZE;
+        self.linear().is_some()
+            && (self.shape().0 <= ridge::MAX_SIZE || has_few_rows && !is_sharded)
+    }
+
+    fn solve(&mut self, task: &Task, shards: Shards, poll: Poll) -> Result<Vec<f64>> {
+        self.fit_ridge(task, shards, poll)
     }
 }

@@ -10,14 +10,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::linear::rearranged;
-use super::router::softmax;
-use super::workspace::add;
-use super::{Linear, Loss, Model, Routes, Task, copied, one_row};
+use super::layers::rearranged;
+use super::{Layers, Model, Routes, Task};
 use crate::Result;
 use crate::error::ensure;
+use crate::network::matrix::add;
+use crate::network::{Label, Loss, Objective, one_row, softmax};
 use crate::records::check_finite;
-use crate::runtime::memory::Aligned;
+use crate::runtime::memory::{Aligned, copied};
 use crate::runtime::simd;
 use crate::storage::{Archive, Tensor};
 
@@ -86,7 +86,7 @@ fn follow(mean: &mut f32, value: f32, count: f32) {
 
 impl Scout {
     /// A scout that stands where the layer does.
-    pub fn new(layer: &Linear) -> Result<Self> {
+    pub fn new(layer: &Layers) -> Result<Self> {
         let (mut centre, mut means) = (vec![0.0; layer.shape().0], Means::default());
         if let Some(inputs) = &layer.inputs {
             centre.clone_from(&inputs.mean);
@@ -97,7 +97,7 @@ impl Scout {
     }
 
     /// A copy, with room for any routes that the layer has gained.
-    pub fn adapted(&self, layer: &Linear) -> Result<Self> {
+    pub fn adapted(&self, layer: &Layers) -> Result<Self> {
         let (ahead, watches) = if self.routes.len() == layer.routes.len() {
             (copied(&self.ahead)?, self.watches.clone())
         } else {
@@ -117,24 +117,20 @@ impl Scout {
     /// Learns from one of the task's rows, and returns the model's loss on it beforehand.
     pub fn learn(&mut self, model: &mut Model, task: &Task, row: usize) -> Loss {
         let (scalars, input) = (task.set.scalars(row), task.set.vector(model.features(), row));
-        let layer = model.layer().expect("a router or a scorer");
+        let layer = model.linear().expect("a scout is for a linear model");
         let Some(own) = layer.output_of(&task.outputs, scalars) else { return Loss::default() };
         let weight = f64::from(scalars.weight) * model.own_weight(scalars);
         if weight == 0.0 {
             return Loss::default();
         }
         let relative = self.observe(input, weight);
-        let loss = match model {
-            Model::Scorer(scorer) => {
-                let target = (scalars.get_reward() - scorer.offsets[own]) / scorer.unit;
-                let error = self.learn_reward(&mut scorer.layer, input, (own, target), relative);
-                (f64::from(error) * f64::from(scorer.unit)).powi(2)
-            }
-            _ => {
-                self.learn_route(model.layer_mut().expect("a router"), input, own, relative).into()
-            }
+        let (Label { value, .. }, [_, factor]) = (model.label(task, row), model.loss_factors());
+        let layer = model.linear_mut().expect("as above");
+        let loss = match layer.network.objective {
+            Objective::Softmax => self.learn_route(layer, input, own, relative).into(),
+            _ => 0.5 * f64::from(self.learn_reward(layer, input, (own, value), relative)).powi(2),
         };
-        Loss { sum: weight * loss, weight }
+        Loss { sum: weight * loss * factor, weight }
     }
 
     /// Updates the running means, and returns the weight relative to a typical one.
@@ -153,7 +149,7 @@ impl Scout {
 
     fn learn_reward(
         &mut self,
-        layer: &mut Linear,
+        layer: &mut Layers,
         input: &[f32],
         (own, target): (usize, f32),
         weight: f32,
@@ -180,7 +176,7 @@ impl Scout {
         error
     }
 
-    fn learn_route(&mut self, layer: &mut Linear, input: &[f32], own: usize, weight: f32) -> f32 {
+    fn learn_route(&mut self, layer: &mut Layers, input: &[f32], own: usize, weight: f32) -> f32 {
         let count = layer.shape().1;
         let [mut ours, mut errors] = [&layer.weights, &self.ahead].map(|weights| {
             let (mut logits, (weights, bias)) =
@@ -192,7 +188,7 @@ impl Scout {
         add(&mut errors, &ours);
         let [loss, scouts] = [&mut ours, &mut errors].map(|logits| {
             let own_logit = logits[own];
-            let (largest, log_sum) = softmax(logits, 1.0);
+            let (largest, log_sum) = softmax(logits);
             log_sum + (largest - own_logit)
         });
         errors[own] -= 1.0;
@@ -205,7 +201,7 @@ impl Scout {
     }
 
     /// Steps the scout, and moves the model toward it.
-    fn apply(&mut self, layer: &mut Linear, lesson: Lesson) {
+    fn apply(&mut self, layer: &mut Layers, lesson: Lesson) {
         let Lesson { outputs, input, errors, step, gain, weight } = lesson;
         let watch = &mut self.watches[outputs.start];
         watch.lead = (watch.lead + LARGEST_GAIN.min(weight * gain)).max(0.0);
@@ -282,7 +278,7 @@ impl Scout {
     }
 
     /// The inverse of [`store`](Self::store).
-    pub fn restore(layer: &Linear, means: Means, archive: &Archive) -> Result<Self> {
+    pub fn restore(layer: &Layers, means: Means, archive: &Archive) -> Result<Self> {
         let mut scout = Self { means, ..Self::new(layer)? };
         let [ahead, centre, watches] = scout.tensors().map(|(name, values)| {
             let saved = archive.floats(name, &[values.len()])?;

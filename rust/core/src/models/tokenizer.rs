@@ -4,17 +4,17 @@ use std::sync::{LazyLock, OnceLock};
 
 use faer::{Accum, MatRef};
 
-use super::input::check_outputs;
-use super::matrix::{self, copied, multiply, view, view_mut};
-use super::workspace::Slice;
-use super::{Input, Loss, MAX_WEIGHTS, Matrix, Pass, Routes, Survey, Task, Trainable, Workspace};
+use super::input::{check_outputs, check_width};
+use super::{Input, MAX_WEIGHTS, Model, Routes, Survey, Task, Trainable};
 use crate::data::random::{Purpose, Random};
 use crate::data::{ExampleSet, VectorField};
 use crate::error::ensure;
+use crate::network::matrix::{self, multiply, view, view_mut};
+use crate::network::{Label, Layer, Matrix, Network, Objective, Place, Targets};
 use crate::records::MAX_WIDTH;
-use crate::runtime::memory::{self, Aligned};
+use crate::runtime::memory::{self, Aligned, copied};
+use crate::runtime::peers::{self, Shards};
 use crate::runtime::{parallel, simd};
-use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
 /// Part of what a seed means, so it must not change.
@@ -25,6 +25,7 @@ pub struct Tokenizer {
     seed: u64,
     input_dim: usize,
     embed_dim: usize,
+    network: Network,
     /// For training. Row `i` holds row `i` of the encoder, then column `i` of the decoder: all that a
     /// thread needs for its slice of the input lies together.
     packed: OnceLock<Aligned<f32>>,
@@ -72,7 +73,18 @@ impl Tokenizer {
             count <= MAX_WEIGHTS,
             "input_dim and embed_dim make {count} weights, over the limit of {MAX_WEIGHTS}"
         );
-        Ok(Self { seed, input_dim, embed_dim, packed: OnceLock::new(), plain: OnceLock::new() })
+        let layer = |shape, offset, is_transposed| Layer {
+            stride: 2 * embed_dim,
+            is_transposed,
+            ..Layer::new(shape, Place { array: 0, offset }, None)
+        };
+        let layers = vec![
+            layer([input_dim, embed_dim], 0, false),
+            layer([embed_dim, input_dim], embed_dim, true),
+        ];
+        let network = Network { first: Vec::new(), layers, objective: Objective::Squared };
+        let (packed, plain) = (OnceLock::new(), OnceLock::new());
+        Ok(Self { seed, input_dim, embed_dim, network, packed, plain })
     }
 
     /// From an `input_dim × embed_dim` encoder and an `embed_dim × input_dim` decoder.
@@ -87,12 +99,6 @@ impl Tokenizer {
         crate::records::check_finite("decoder", decoder.values)?;
         let model = Self::without_weights(input_dim, embed_dim, seed)?;
         Ok(Self { plain: [copied(encoder.values)?, copied(decoder.values)?].into(), ..model })
-    }
-
-    /// A copy in the form for training.
-    pub(super) fn try_clone(&self) -> Result<Self> {
-        let packed = self.packed.get().map_or_else(|| self.pack(), |weights| copied(weights))?;
-        Ok(Self { packed: packed.into(), plain: OnceLock::new(), ..*self })
     }
 
     fn pack(&self) -> Result<Aligned<f32>> {
@@ -187,6 +193,21 @@ fn transform(input: Input, weights: Matrix) -> Result<Vec<f32>> {
 }
 
 impl Trainable for Tokenizer {
+    fn kind(&self) -> &'static str {
+        "tokenizer"
+    }
+
+    fn try_clone(&self) -> Result<Model> {
+        let packed =
+            self.packed.get().map_or_else(|| self.pack(), |weights| copied(weights))?.into();
+        let (network, plain) = (self.network.clone(), OnceLock::new());
+        Ok(Model::Tokenizer(Self { network, packed, plain, ..*self }))
+    }
+
+    fn network(&self) -> &Network {
+        &self.network
+    }
+
     fn seed(&self) -> u64 {
         self.seed
     }
@@ -215,7 +236,7 @@ impl Trainable for Tokenizer {
     }
 
     fn adapt(&mut self, survey: &Survey) -> Result<()> {
-        matrix::check_width(self.features(), survey.width.unwrap_or(0), self.shape().0)
+        check_width(self.features(), survey.width.unwrap_or(0), self.shape().0)
     }
 
     fn mean_weight(&self, _: &Survey, _: bool) -> f64 {
@@ -230,73 +251,20 @@ impl Trainable for Tokenizer {
         true
     }
 
-    fn accumulate(
-        &self,
-        task: &Task,
-        rows: &[usize],
-        work: &mut Workspace,
-        mut pass: Option<Pass>,
-    ) -> Loss {
-        let ((encoder, decoder), (width, embed_dim), count) =
-            (self.halves(), self.shape(), rows.len());
-        // The residual is x − x·E·D, so the gradient's sign is minus.
-        let (mode, scale) = pass
-            .as_ref()
-            .map_or((Accum::Replace, 0.0), |pass| (pass.mode(), -2.0 * pass.scale / width as f32));
-        work.project(&task.set, self.features(), rows, encoder);
-        let gradient = pass.as_mut().map(|pass| &mut *pass.gradient);
-        work.sum_for_each_slice(count, gradient, 2 * embed_dim, |slice, codes, gradient| {
-            let Slice { columns, input, residual, partial, loss } = slice;
-            let (residual, decoder) = (
-                &mut residual[..count * columns.len()],
-                decoder.subrows(columns.start, columns.len()),
-            );
-            // The residual is kept transposed, so that every product runs along contiguous rows.
-            let (input, turned) = (&input[..residual.len()], &mut partial[..count * embed_dim]);
-            matrix::transpose(residual, Matrix { values: input, width: columns.len() });
-            matrix::transpose(turned, codes);
-            multiply(view_mut(residual, count), Accum::Add, decoder, view(turned, count), -1.0);
-            *loss = simd::dispatch(
-                #[inline(always)]
-                || simd::sum_by(residual, |x| x * x),
-            )
-            .into();
-            if let Some(gradient) = gradient {
-                let residual = view(residual, count).transpose();
-                multiply(
-                    view_mut(&mut partial[..count * embed_dim], embed_dim),
-                    Accum::Replace,
-                    residual,
-                    decoder,
-                    1.0,
-                );
-                multiply(
-                    gradient.subcols_mut(embed_dim, embed_dim),
-                    mode,
-                    residual.transpose(),
-                    codes.view(),
-                    scale,
-                );
-            }
-        });
-        let sum = work.slices.iter().map(|slice| slice.loss).sum::<f64>() / width as f64;
-        if let Some(pass) = pass {
-            work.sum_for_each_slice(
-                count,
-                Some(pass.gradient),
-                2 * embed_dim,
-                |slice, code_errors, gradient| {
-                    let gradient = gradient.expect("passed above").subcols_mut(0, embed_dim);
-                    multiply(
-                        gradient,
-                        mode,
-                        slice.input(count).transpose(),
-                        code_errors.view(),
-                        scale,
-                    );
-                },
-            );
-        }
-        Loss { sum, weight: count as f64 }
+    fn targets(&self) -> Targets<'static> {
+        Targets::Inputs
+    }
+
+    fn label(&self, _: &Task, _: usize) -> Label {
+        Label { weight: 1.0, ..Label::default() }
+    }
+
+    fn loss_factors(&self) -> [f64; 2] {
+        [2.0 / self.input_dim as f64; 2]
+    }
+
+    fn mass(&self, survey: &Survey) -> (usize, f64) {
+        let rows = survey.totals(false).rows;
+        (rows, rows as f64)
     }
 }

@@ -56,6 +56,13 @@ pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
+/// A copy, or an error if there is no memory for one.
+pub fn copied(values: &[f32]) -> Result<Aligned<f32>> {
+    let mut copy = Aligned::zeroed(values.len())?;
+    copy.copy_from_slice(values);
+    Ok(copy)
+}
+
 /// Makes room for `more` values.
 pub fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
     if values.capacity() - values.len() < more {

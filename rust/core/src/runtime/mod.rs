@@ -4,6 +4,7 @@ pub(crate) mod lanes;
 pub mod memory;
 pub mod openmp;
 pub mod parallel;
+pub mod peers;
 pub mod pool;
 pub mod simd;
 

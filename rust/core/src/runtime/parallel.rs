@@ -115,9 +115,14 @@ impl<'a, T> Disjoint<'a, T> {
     /// # Safety
     /// No two slices in use at once may overlap.
     pub unsafe fn slice(&self, start: usize, len: usize) -> &'a mut [T] {
+        // SAFETY: in bounds, as `address` checks, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.address(start, len), len) }
+    }
+
+    /// Where a span starts, for a task whose own values lie scattered within it.
+    pub fn address(&self, start: usize, len: usize) -> *mut T {
         assert!(start + len <= self.len);
-        // SAFETY: in bounds, as just checked, and exclusive by the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+        self.start.wrapping_add(start)
     }
 }
 

@@ -36,7 +36,10 @@ choice! {
 impl Format {
     /// The version that this release writes.
     pub fn version(self) -> u64 {
-        2
+        match self {
+            Self::Model | Self::Checkpoint => 3,
+            Self::Optimizer => 2,
+        }
     }
 
     /// Refuses a version that this release cannot read.

@@ -14,8 +14,8 @@ use super::search::Search;
 use super::setup::Setup;
 use crate::adamw::AdamW;
 use crate::error::{ensure, invalid};
-use crate::models::{Description, Model, copied};
-use crate::runtime::memory::{self, Aligned};
+use crate::models::{Description, Model};
+use crate::runtime::memory::{self, Aligned, copied};
 use crate::storage::{self, Archive, Format, Tensor};
 use crate::{Error, Result};
 
@@ -118,7 +118,7 @@ impl State {
             || Some(&*content.origin) == earlier_origin
             || model.checksum()? == setup.origin;
         if !is_ours
-            || model.shape() != self.model.shape()
+            || (model.shape(), model.hidden()) != (self.model.shape(), self.model.hidden())
             || !model.routes().has_same_names(self.model.routes())
             || model.kind() != self.model.kind()
         {

@@ -1,10 +1,11 @@
 //! The rows that a stretch of training runs over: all of them, or a fold's.
 
-use super::{Request, peers};
+use super::Request;
 use crate::Result;
 use crate::data::random::{Purpose, Random};
 use crate::data::{Batching, Sampler, Share, VectorField};
 use crate::models::{Routes, Task};
+use crate::runtime::peers;
 
 /// A fold holds out at most this many rows, and folds are run until this many have been.
 const ENOUGH_ROWS: usize = 2000;

@@ -7,12 +7,13 @@ use serde_json::value::RawValue;
 
 use super::CHECKPOINT_FILE;
 use super::checkpoint::{restore_optimizer, store_optimizer};
+use super::step::Stepper;
 use crate::adamw::{AdamW, Options};
 use crate::data::{Batching, ExampleSet, Sampler, Sampling, Share};
 use crate::error::ensure;
-use crate::models::{Description, Loss, Means, Model, Pass, Scout, Survey, Task, Workspace};
+use crate::models::{Description, Means, Model, Scout, Survey, Task};
+use crate::network::Loss;
 use crate::records::{BatchConfig, Record, TrainingConfig};
-use crate::runtime::memory::Aligned;
 use crate::runtime::simd;
 use crate::storage::{self, Archive, Format};
 use crate::{Error, Poll, Result};
@@ -21,12 +22,12 @@ use crate::{Error, Poll, Result};
 #[derive(Default)]
 pub struct Learner {
     tally: Tally,
-    /// For a router or a scorer that is given no settings.
+    /// For a linear model that is given no settings.
     scout: Option<Scout>,
-    /// For a tokenizer, or with settings.
+    /// For all other updates.
     optimizer: Option<AdamW>,
-    /// The batch size that they were made for, a workspace and a gradient.
-    buffers: Option<(usize, Workspace, Aligned<f32>)>,
+    /// With the batch size that it was made for.
+    stepper: Option<(usize, Stepper)>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -67,14 +68,13 @@ impl Learner {
         poll: Poll,
     ) -> Result<Option<(Model, f64)>> {
         config.map(Record::validate).transpose()?;
+        ensure!(
+            config.is_some() || model.hidden().is_empty(),
+            "a model with hidden layers is updated by plain AdamW, so update needs a config, such as \
+             TrainingConfig(learning_rate=1e-4)"
+        );
         let survey = Survey::of(data, model.features(), poll)?;
-        let has_routes = !survey.routes.is_empty();
-        let totals = survey.totals(has_routes && model.layer().is_some());
-        let weight = match model {
-            Model::Tokenizer(_) => totals.rows as f64,
-            Model::Router(_) if has_routes => totals.weighted_quality,
-            _ => totals.weight,
-        };
+        let (count, weight) = model.mass(&survey);
         if weight == 0.0 {
             return Ok(None);
         }
@@ -84,7 +84,7 @@ impl Learner {
         let Tally { calls, rows, weight: earlier } = self.tally;
         let tally = Tally {
             calls: calls.wrapping_add(1),
-            rows: rows + totals.rows as f64,
+            rows: rows + count as f64,
             weight: earlier + weight,
         };
         let task = Task::new(&model, data, true, tally.weight / tally.rows);
@@ -95,10 +95,10 @@ impl Learner {
         let mut scout = self
             .scout
             .as_ref()
-            .zip(model.layer())
+            .zip(model.linear())
             .map(|(scout, layer)| scout.adapted(layer))
             .transpose()?;
-        let Loss { sum, weight } = match (config, model.layer()) {
+        let Loss { sum, weight } = match (config, model.linear()) {
             (None, Some(layer)) => {
                 let scout = match &mut scout {
                     Some(scout) => scout,
@@ -139,14 +139,11 @@ impl Learner {
         poll: Poll,
     ) -> Result<Loss> {
         let (size, count) = (config.batch_size.min(order.len()), model.weights().len());
-        let buffers = self
-            .buffers
-            .take()
-            .filter(|(old, _, gradient)| (*old, gradient.len()) == (size, count));
-        let (_, work, gradient) = self.buffers.insert(match buffers {
-            Some(buffers) => buffers,
-            None => (size, model.workspace(size)?, Aligned::zeroed(count)?),
-        });
+        self.stepper.take_if(|(old, stepper)| *old != size || stepper.network() != model.network());
+        let (_, stepper) = match &mut self.stepper {
+            Some(stepper) => stepper,
+            none => none.insert((size, Stepper::new(model.network(), size, false)?)),
+        };
         // A step that fails changes nothing. Several steps need a copy to go back to.
         let mut fresh = None;
         let optimizer = match self.optimizer.as_mut().filter(|_| !has_grown) {
@@ -160,20 +157,16 @@ impl Learner {
         optimizer.set_options(Options::new(config.into()))?;
         let mut total = Loss::default();
         for batch in order.chunks(size) {
-            let mut loss = Loss::default();
-            for (at, rows) in batch.chunks(Workspace::MAX_ROWS).enumerate() {
-                poll()?;
-                let pass = Pass { gradient, scale: 1.0 / batch.len() as f32, adds: at > 0 };
-                loss += model.accumulate(task, rows, work, Some(pass));
-            }
+            poll()?;
+            let loss = stepper.backward(model, task, (batch, batch.len()), poll)?;
             if !loss.sum.is_finite() {
                 return Err(diverged());
             }
             if loss.weight > 0.0 {
-                match optimizer.step_slices(&mut [model.weights_mut()], &[gradient]) {
+                match stepper.update(model, optimizer, None) {
                     Err(Error::NotFinite(_)) => return Err(diverged()),
                     other => other?,
-                };
+                }
             }
             total += loss;
         }
@@ -209,18 +202,16 @@ impl Learner {
         if let Some(archive) = archive
             && let Some(Saved { tally, scout, optimizer }) = archive.content::<Content>()?.updates
         {
-            let (inputs, outputs) = model.shape();
             ensure!(
-                tally.rows > 0.0 && tally.weight > 0.0 && inputs > 0,
+                tally.rows > 0.0 && tally.weight > 0.0 && model.shape().0 > 0,
                 "the state of its updates is damaged"
             );
             learner.tally = tally;
-            if let Some((means, layer)) = scout.zip(model.layer()) {
+            if let Some((means, layer)) = scout.zip(model.linear()) {
                 learner.scout = Some(Scout::restore(layer, means, &archive)?);
             }
             if let Some(content) = optimizer {
-                // A tokenizer would have to make its other form to count its weights.
-                let count = model.layer().map_or(2 * inputs * outputs, |_| model.weights().len());
+                let count = model.network().array_len(0);
                 let options = Options::new((&TrainingConfig::default()).into());
                 let optimizer = learner.optimizer.insert(AdamW::for_slices(&[count], options)?);
                 restore_optimizer(optimizer, &content, &archive)?;

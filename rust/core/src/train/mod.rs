@@ -1,20 +1,22 @@
 //! The one training loop, for every model, on one process or many.
 
+mod call;
 mod checkpoint;
+mod choose;
 mod course;
 mod learner;
+mod meeting;
 mod pace;
-pub(crate) mod peers;
 mod progress;
 mod run;
 mod search;
 mod setup;
+mod step;
 
+pub use call::{train, trained};
 pub use checkpoint::CHECKPOINT_FILE;
 pub use learner::Learner;
-pub use peers::{Peers, Shards};
 pub use progress::{Chosen, History};
-pub use run::{train, trained};
 
 use std::path::Path;
 
@@ -23,6 +25,7 @@ use crate::adamw::Schedule;
 use crate::data::{ExampleSet, Sampling};
 use crate::models::Model;
 use crate::records::{BatchConfig, TrainingConfig};
+use crate::runtime::peers::{Peers, Shards};
 
 /// The settings that a router or a scorer decides for itself, in place of the request's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]

@@ -4,11 +4,13 @@
 //! ratio, so the epochs pass through fits of every strength, from barely any to a sure one. Steps are
 //! taken in a [`Frame`], so that neither an offset nor a few large directions slow them.
 
+use super::Request;
 use super::course::Course;
-use super::{Request, peers};
 use crate::adamw::{AdamW, Options, Settings};
 use crate::models::{Frame, Model};
+use crate::network::Objective;
 use crate::runtime::memory::Aligned;
+use crate::runtime::peers;
 use crate::runtime::simd;
 use crate::{Poll, Result};
 
@@ -40,17 +42,24 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn new(model: &Model, request: &Request, course: &Course, poll: Poll) -> Result<Self> {
-        let (layer, sampler) = (model.layer().expect("a router or a scorer"), &course.sampler);
+    /// None unless the model is linear.
+    pub fn new(
+        model: &Model,
+        request: &Request,
+        course: &Course,
+        poll: Poll,
+    ) -> Result<Option<Self>> {
+        let (Some(layer), sampler) = (model.linear(), &course.sampler) else { return Ok(None) };
+        let gives_logits = model.network().objective == Objective::Softmax;
         let (shape, rows) = (model.shape(), sampler.rows_before(usize::MAX));
         // A direction costs a step as much as two rows of its batch do.
         let rank = LARGEST_RANK.min(sampler.rows_before(1) / 4).min(shape.0 / 4).min(rows / 16);
-        Ok(Self {
+        Ok(Some(Self {
             frame: Frame::new(layer, &course.training.set, rank, request.peers, poll)?,
             shape,
-            reach: FIRST_REACH * if matches!(model, Model::Scorer(_)) { SCORER_REACH } else { 1.0 },
+            reach: FIRST_REACH * if gives_logits { 1.0 } else { SCORER_REACH },
             step: peers::together(request.peers, Aligned::zeroed(model.weights().len()))?,
-        })
+        }))
     }
 
     /// How far an output moves if every weight moves by 1, in the direction that helps a row.

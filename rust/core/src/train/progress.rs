@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::models::Loss;
+use crate::network::Loss;
 use crate::records::BatchConfig;
 
 /// What a model decided for itself.

@@ -6,12 +6,14 @@ use serde_json::{Value, json};
 use super::course::Course;
 use super::pace::{self, Pace};
 use super::search::{MOST_EPOCHS, Start, Verdict};
-use super::{Choose, Request, peers};
+use super::{Choose, Request};
 use crate::adamw::{AdamW, Decay, Options, Schedule};
 use crate::data::{Batching, ExampleSet, Sampling};
 use crate::error::{ensure, invalid};
-use crate::models::{MAX_RIDGE_SIZE, Model, Survey, Task};
+use crate::models::{Beginning, Model, Survey, Task};
+use crate::network::Objective;
 use crate::records::{BatchConfig, Record, TrainingConfig};
+use crate::runtime::peers;
 use crate::{Poll, Result, storage};
 
 /// An epoch's loss this many times that of a model that knows nothing counts as divergence.
@@ -87,7 +89,7 @@ pub(super) fn settings(model: &Model, request: &Request) -> Result<(BatchConfig,
         request.batching.clone().unwrap_or_else(BatchConfig::blank).following(config);
     batch_config.validate()?;
     if *choose != Choose::default() {
-        ensure!(model.layer().is_some(), "only a router or a scorer chooses its own settings");
+        ensure!(model.chooses_settings(), "only a router or a scorer chooses its own settings");
         ensure!(choose.num_epochs, "a model that chooses any setting must also choose num_epochs");
         ensure!(
             batch_config.early_stopping_patience.is_none(),
@@ -115,14 +117,12 @@ fn method(model: &Model, request: &Request, batching: &BatchConfig, survey: &Sur
         && *config == TrainingConfig { num_epochs, learning_rate, batch_size, ..plain }
         && (batching.shuffle, batching.drop_last) == (true, false)
         && (request.schedule, request.max_grad_norm) == (Schedule::default(), None);
-    let most_rows =
-        survey.routes.values().map(|totals| totals.rows).max().unwrap_or(survey.unrouted.rows);
-    let fits =
-        model.shape().0 <= MAX_RIDGE_SIZE || most_rows <= MAX_RIDGE_SIZE && !request.is_sharded;
-    match model {
-        _ if !request.choose.num_epochs => Method::Given,
-        Model::Scorer(_) if says_nothing_of_steps && fits => Method::Ridge,
-        _ => Method::Search,
+    match request.choose.num_epochs {
+        false => Method::Given,
+        true if says_nothing_of_steps && model.can_solve(survey, request.is_sharded) => {
+            Method::Ridge
+        }
+        true => Method::Search,
     }
 }
 
@@ -192,22 +192,18 @@ impl Setup {
         peers::together(request.peers, model.adapt(survey))?;
         let (is_new, absent) =
             (before.0 == 0, model.routes().len().saturating_sub(survey.routes.len()));
-        let start = match model {
-            Model::Router(_) if 2 * absent > before.1 => Start::OneSided,
+        let start = match model.network().objective {
+            Objective::Softmax if 2 * absent > before.1 => Start::OneSided,
             _ if before == model.shape() => Start::Trained,
             _ => Start::Untrained,
         };
         let method = method(model, request, &batch_config, survey);
         let is_balanced = request.sampling == Sampling::Balanced;
-        if matches!(model, Model::Router(_)) || method == Method::Search {
-            let rows = (request.data, survey.totals(false).rows);
-            peers::together(request.peers, model.note_inputs(rows, request.shards(), poll))?;
-        }
+        let (set, shards, is_searched) = (request.data, request.shards(), method == Method::Search);
+        let beginning = Beginning { set, survey, shards, is_new, is_searched, is_balanced, poll };
+        peers::together(request.peers, model.begin(&beginning))?;
         if method != Method::Ridge {
             model.count_rows(survey);
-        }
-        if let (Model::Router(router), Method::Search, true) = (&mut *model, method, is_new) {
-            router.start_from_shares(survey, is_balanced);
         }
 
         let total_rows = survey.totals(!model.routes().is_empty()).rows;

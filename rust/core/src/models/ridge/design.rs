@@ -7,7 +7,7 @@ use twox_hash::XxHash3_64;
 
 use crate::data::{ExampleSet, VectorField};
 use crate::models::Moments;
-use crate::models::matrix::{multiply, view_mut};
+use crate::network::matrix::{multiply, view_mut};
 use crate::runtime::{memory, parallel, simd};
 use crate::{Poll, Result};
 

@@ -10,12 +10,13 @@ use blend::{Belief, System};
 use design::{Design, add_gram, add_rows, near_copies};
 use tridiagonal::{Tridiagonal, dot};
 
-use super::linear::Evidence;
-use super::matrix::{self, view, view_mut};
-use super::{Moments, Scorer, Task, one_row};
+use super::layers::Evidence;
+use super::{Moments, Scorer, Task};
 use crate::data::ExampleSet;
+use crate::network::matrix::{self, view, view_mut};
+use crate::network::one_row;
+use crate::runtime::peers::{self, Shards};
 use crate::runtime::{memory, parallel, pool};
-use crate::train::peers::{self, Shards};
 use crate::{Poll, Result};
 
 /// The most that the smaller of a route's rows and its width may be. Time grows with its cube.
@@ -53,8 +54,13 @@ struct Fit {
 
 impl Scorer {
     /// Fits the task's rows, and returns the penalty that each output now stands under.
-    pub(crate) fn solve(&mut self, task: &Task, shards: Shards, poll: Poll) -> Result<Vec<f64>> {
-        let (width, outputs) = self.layer.shape();
+    pub(super) fn fit_ridge(
+        &mut self,
+        task: &Task,
+        shards: Shards,
+        poll: Poll,
+    ) -> Result<Vec<f64>> {
+        let (width, outputs) = self.layers.shape();
         let is_small = |group: &Vec<Member>| {
             let rows = group[0].1.len();
             shards.is_none() && rows * width * rows.min(width).max(group.len()) < SMALL_WORK
@@ -74,25 +80,25 @@ impl Scorer {
             fits.extend(self.fit(&task.set, &group, shards, poll)?);
         }
         for Fit { output, weights, bias, evidence } in fits {
-            let column = self.layer.weights[output..].iter_mut().step_by(outputs);
+            let column = self.layers.weights[output..].iter_mut().step_by(outputs);
             for (weight, change) in column.zip(weights.into_iter().chain([bias])) {
                 *weight += change as f32;
             }
-            self.layer.evidence[output] = evidence;
+            self.layers.evidence[output] = evidence;
         }
-        Ok(self.layer.evidence.iter().map(|evidence| evidence.penalty.into()).collect())
+        Ok(self.layers.evidence.iter().map(|evidence| evidence.penalty.into()).collect())
     }
 
     /// If they may share, outputs that were tried on the same inputs go together, and their Gram
     /// matrix is made once. Shards cannot know that of each other, and each needs every output.
     fn groups(&self, task: &Task, may_share: bool) -> Vec<Vec<Member>> {
-        let (set, mut rows) = (&task.set, vec![Vec::new(); self.layer.shape().1]);
+        let (set, mut rows) = (&task.set, vec![Vec::new(); self.layers.shape().1]);
         for row in (0..set.len()).filter(|&row| set.scalars(row).weight > 0.0) {
-            if let Some(output) = self.layer.output_of(&task.outputs, set.scalars(row)) {
+            if let Some(output) = self.layers.output_of(&task.outputs, set.scalars(row)) {
                 rows[output].push(row);
             }
         }
-        let vector = |row| bytemuck::cast_slice::<_, u8>(set.vector(self.layer.features, row));
+        let vector = |row| bytemuck::cast_slice::<_, u8>(set.vector(self.layers.features, row));
         let is_same = |(&a, &b): (&usize, &usize)| {
             set.scalars(a).weight == set.scalars(b).weight
                 && (std::ptr::eq(vector(a), vector(b)) || vector(a) == vector(b))
@@ -115,14 +121,15 @@ impl Scorer {
 
     /// What the output still misses of each row's reward, in the layer's units.
     fn residuals(&self, set: &ExampleSet, (output, rows): &Member, poll: Poll) -> Result<Vec<f64>> {
-        let (width, outputs) = self.layer.shape();
-        let column = Vec::from_iter(self.layer.weights[*output..].iter().step_by(outputs).copied());
+        let (width, outputs) = self.layers.shape();
+        let column =
+            Vec::from_iter(self.layers.weights[*output..].iter().step_by(outputs).copied());
         let (set, is_flat) =
             (set.view(rows.clone()), column[..width].iter().all(|&weight| weight == 0.0));
         let residual = |row: usize| {
             let mut product = [0.0];
             if !is_flat {
-                one_row::multiply(&mut product, set.vector(self.layer.features, row), &column);
+                one_row::multiply(&mut product, set.vector(self.layers.features, row), &column);
             }
             let distance =
                 f64::from(set.scalars(row).get_reward()) - f64::from(self.offsets[*output]);
@@ -148,7 +155,7 @@ impl Scorer {
         shards: Shards,
         poll: Poll,
     ) -> Result<Vec<Fit>> {
-        let (field, width) = (self.layer.features, self.layer.shape().0);
+        let (field, width) = (self.layers.features, self.layers.shape().0);
         let inputs = set.view(group[0].1.clone());
         let weights =
             Vec::from_iter((0..inputs.len()).map(|row| f64::from(inputs.scalars(row).weight)));
@@ -168,7 +175,7 @@ impl Scorer {
             let [mean] = peers::total(shards, Ok([dot(&values, &weights) / total]))?;
             values.iter_mut().zip(&roots).for_each(|(value, root)| *value = (*value - mean) * root);
             let [energy] = peers::total(shards, Ok([dot(&values, &values)]))?;
-            let Evidence { rows, penalty, noise } = self.layer.evidence[member.0];
+            let Evidence { rows, penalty, noise } = self.layers.evidence[member.0];
             let belief = Belief {
                 rows: rows.into(),
                 penalty: f64::from(penalty) / unit,
@@ -186,7 +193,7 @@ impl Scorer {
         let centre = Vec::from_iter(moments.mean.iter().map(|&mean| f64::from(mean)));
         let fits = targets.into_iter().zip(group).map(|(target, &(output, _))| {
             let Target { mean, energy, slopes: mut weights, belief, .. } = target;
-            let mut evidence = self.layer.evidence[output];
+            let mut evidence = self.layers.evidence[output];
             let by_count = rows / (rows + f64::from(evidence.rows));
             let before =
                 Belief { rows: evidence.rows.into(), noise: evidence.noise.into(), ..belief };

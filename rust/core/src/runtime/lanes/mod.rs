@@ -1,6 +1,7 @@
 //! A few values at a time: the operations that the rule, the formats and the network are written in.
 //!
-//! Every operation is exact or correctly rounded, so all implementations give the same bits.
+//! Every operation but `mul_add` is exact or correctly rounded, so all implementations give the same
+//! bits.
 
 mod portable;
 #[cfg(target_arch = "x86_64")]
@@ -60,7 +61,7 @@ pub(crate) trait Lanes:
 {
     type Real: Real;
     /// As many values in f32, the type that the compact formats code from.
-    type Singles: Singles;
+    type Singles: Tiles;
     const LEN: usize;
 
     fn splat(value: Self::Real) -> Self;
@@ -126,6 +127,31 @@ pub(crate) trait Singles: Lanes<Real = f32> {
     unsafe fn store_f16(self, to: *mut u16);
     /// The nearest values that float16 holds.
     fn nearest_f16(self) -> Self;
+}
+
+/// The most values that lanes hold.
+pub(crate) const MAX_LEN: usize = 16;
+
+/// What matrix products need besides. A product's bits may differ from one kind of CPU to another.
+pub(crate) trait Tiles: Singles {
+    /// How many of these the registers hold.
+    const REGISTERS: usize;
+
+    /// `self × factor + term`, rounded once if the CPU can do that.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// Fills the other lanes with zeros.
+    ///
+    /// # Safety
+    /// `from` must point to `count` values, which are at most `LEN`.
+    unsafe fn load_first(from: *const f32, count: usize) -> Self;
+    /// # Safety
+    /// As for `load_first`.
+    unsafe fn store_first(self, to: *mut f32, count: usize);
+    /// # Safety
+    /// As for [`Lanes::load`].
+    unsafe fn load_f64(from: *const f64) -> Self;
+    /// Transposes the square that the first `LEN` of these form.
+    fn transpose(square: &mut [Self; MAX_LEN]);
 }
 
 /// Work on the values from one position on, as many as `V` holds. `at` must be `#[inline(always)]`.

@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Lanes, OnLanes, Real, Singles};
+use super::{Lanes, MAX_LEN, OnLanes, Real, Singles, Tiles};
 
 #[derive(Clone, Copy)]
 pub struct Portable<R, const N: usize>(pub [R; N]);
@@ -162,4 +162,38 @@ impl<const N: usize> Singles for Portable<f32, N> {
     }
     #[inline(always)]
     fn nearest_f16(self) -> Self { Self::from_f16(self.to_f16()) }
+}
+
+#[rustfmt::skip]
+impl<const N: usize> Tiles for Portable<f32, N> {
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 16 } else { 8 };
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        if cfg!(target_arch = "aarch64") {
+            Self(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i])))
+        } else {
+            self * factor + term
+        }
+    }
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: `from` points to `count` values.
+        Self(from_fn(|i| if i < count { unsafe { from.add(i).read() } } else { 0.0 }))
+    }
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: `to` points to `count` values, and we hold at least as many.
+        unsafe { to.copy_from_nonoverlapping(self.0.as_ptr(), count) }
+    }
+    #[inline(always)]
+    unsafe fn load_f64(from: *const f64) -> Self {
+        // SAFETY: `from` points to `N` values.
+        Self(from_fn(|i| unsafe { from.add(i).read() } as f32))
+    }
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LEN]) {
+        let rows = *square;
+        (0..N).for_each(|column| square[column] = Self(from_fn(|row| rows[row].0[column])));
+    }
 }

@@ -8,14 +8,14 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::cast;
 
-use super::{Lanes, OnLanes, Portable, Singles};
+use super::{Lanes, MAX_LEN, OnLanes, Portable, Singles, Tiles};
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 pub(super) fn with_avx2<V: Lanes, W: OnLanes<V::Real>>(work: W) -> W::Output {
     work.run::<V>()
 }
 
-#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+#[target_feature(enable = "avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl")]
 pub(super) fn with_avx512<V: Lanes, W: OnLanes<V::Real>>(work: W) -> W::Output {
     work.run::<V>()
 }
@@ -212,5 +212,87 @@ singles! {
     }
     unsafe fn store_i16(self, to: *mut i16) {
         _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(cast(self.0)))
+    }
+}
+
+/// Transposes each 4 × 4 block that four rows have within 128 bits.
+macro_rules! transpose_fours {
+    ($square:ident, $low:ident, $high:ident, $shuffle:ident) => {
+        for at in 0..Self::LEN / 4 {
+            let rows = &mut $square[4 * at..4 * at + 4];
+            let (a, b) = ($low(rows[0].0, rows[1].0), $low(rows[2].0, rows[3].0));
+            let (c, d) = ($high(rows[0].0, rows[1].0), $high(rows[2].0, rows[3].0));
+            (rows[0].0, rows[1].0) = ($shuffle::<0x44>(a, b), $shuffle::<0xee>(a, b));
+            (rows[2].0, rows[3].0) = ($shuffle::<0x44>(c, d), $shuffle::<0xee>(c, d));
+        }
+    };
+}
+
+impl F32x8 {
+    methods! {
+        fn first_lanes(count: usize) -> __m256i {
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), cast([0, 1, 2, 3, 4, 5, 6, 7_i32]))
+        }
+    }
+}
+
+impl Tiles for F32x8 {
+    const REGISTERS: usize = 16;
+
+    methods! {
+        fn mul_add(self, factor: Self, term: Self) -> Self {
+            Self(_mm256_fmadd_ps(self.0, factor.0, term.0))
+        }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self {
+            Self(_mm256_maskload_ps(from, Self::first_lanes(count)))
+        }
+        unsafe fn store_first(self, to: *mut f32, count: usize) {
+            _mm256_maskstore_ps(to, Self::first_lanes(count), self.0)
+        }
+        unsafe fn load_f64(from: *const f64) -> Self {{
+            let (low, high) = (_mm256_loadu_pd(from), _mm256_loadu_pd(from.add(4)));
+            Self(_mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low)))
+        }}
+        fn transpose(square: &mut [Self; MAX_LEN]) {{
+            transpose_fours!(square, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps);
+            for at in 0..4 {
+                let (a, b) = (square[at].0, square[at + 4].0);
+                square[at].0 = _mm256_permute2f128_ps::<0x20>(a, b);
+                square[at + 4].0 = _mm256_permute2f128_ps::<0x31>(a, b);
+            }
+        }}
+    }
+}
+
+impl Tiles for F32x16 {
+    const REGISTERS: usize = 32;
+
+    methods! {
+        fn mul_add(self, factor: Self, term: Self) -> Self {
+            Self(_mm512_fmadd_ps(self.0, factor.0, term.0))
+        }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self {
+            Self(_mm512_maskz_loadu_ps(((1_u32 << count) - 1) as u16, from))
+        }
+        unsafe fn store_first(self, to: *mut f32, count: usize) {
+            _mm512_mask_storeu_ps(to, ((1_u32 << count) - 1) as u16, self.0)
+        }
+        unsafe fn load_f64(from: *const f64) -> Self {{
+            let low = _mm512_castps256_ps512(_mm512_cvtpd_ps(_mm512_loadu_pd(from)));
+            Self(_mm512_insertf32x8::<1>(low, _mm512_cvtpd_ps(_mm512_loadu_pd(from.add(8)))))
+        }}
+        fn transpose(square: &mut [Self; MAX_LEN]) {{
+            transpose_fours!(square, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
+            for at in 0..4 {
+                let (a, b) = (square[at].0, square[at + 4].0);
+                let (c, d) = (square[at + 8].0, square[at + 12].0);
+                let (even, odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+                let (later_even, later_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                square[at].0 = _mm512_shuffle_f32x4::<0x88>(even, later_even);
+                square[at + 4].0 = _mm512_shuffle_f32x4::<0x88>(odd, later_odd);
+                square[at + 8].0 = _mm512_shuffle_f32x4::<0xdd>(even, later_even);
+                square[at + 12].0 = _mm512_shuffle_f32x4::<0xdd>(odd, later_odd);
+            }
+        }}
     }
 }

@@ -5,7 +5,7 @@ use pulp::{Simd, WithSimd};
 const AT_ONCE: usize = 8;
 
 /// `out = x·weights`, where `weights` is row-major.
-pub(super) fn multiply(out: &mut [f32], x: &[f32], weights: &[f32]) {
+pub(crate) fn multiply(out: &mut [f32], x: &[f32], weights: &[f32]) {
     pulp::Arch::new().dispatch(Product { out, x, weights });
 }
 
