@@ -378,12 +378,15 @@ class Perceptron:
     def __new__(
         cls,
         widths: Sequence[int],
+        orders: Sequence[str],
         activation: str,
         loss: str,
         batch_size: int,
         is_sparse: bool,
         dropout: float | None,
     ) -> Self: ...
+    @staticmethod
+    def best_orders(depth: int, is_sparse: bool) -> list[str]: ...
     def outputs(self, x: Any, rows: Any, arrays: Sequence[Any], threads: int) -> _Floats: ...
     def epoch(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,17 +29,15 @@ _UNFINISHED = (
     "Stochastic Optimizer: Maximum iterations (%d) reached and the optimization hasn't converged "
     "yet."
 )
-# Healthy fits end below their first loss. This is far above the noise of a badly chosen rate.
-_RUNAWAY = 100
 
 
 class Validation:
     """Held-out rows, scored by accuracy or R². scikit-learn's metrics take longer than an epoch."""
 
-    def __init__(self, model: Any, rows: Rows) -> None:
+    def __init__(self, model: Any, rows: Rows, orders: list[str]) -> None:
         self._model, self._rows, self._y = model, rows, rows.y[rows.numbers]
         self._weights = None if rows.weights is None else rows.weights[rows.numbers]
-        self._network = engine.network(model, rows.x, len(rows.numbers))
+        self._network = engine.network(model, rows.x, orders, len(rows.numbers))
         if not is_classifier(model):
             self._variance = self._mean((self._y - self._mean(self._y)) ** 2)
 
@@ -101,22 +99,23 @@ def _batch_size(model: Any, rows: int) -> int:
 
 
 @contextlib.contextmanager
-def _in_float32(model: Any) -> Iterator[None]:
-    """Give the model float32 weights meanwhile. Lists that were one and the same stay so."""
+def _in_float32(model: Any, orders: list[str]) -> Iterator[None]:
+    """Give the model weights that the engine can train meanwhile."""
 
-    def convert(change: Any) -> None:
-        for name, best in [("coefs_", "_best_coefs"), ("intercepts_", "_best_intercepts")]:
-            old = getattr(model, name)
-            setattr(model, name, change(old))
-            if getattr(model, best, None) is old:
-                setattr(model, best, getattr(model, name))
+    def convert(change: Callable[[list[Array]], list[Array]]) -> None:
+        # After early stopping, scikit-learn's best weights are the very ones that it trains on.
+        are_best = getattr(model, "_best_coefs", None) is model.coefs_
+        arrays, depth = change(model.coefs_ + model.intercepts_), len(model.coefs_)
+        model.coefs_, model.intercepts_ = arrays[:depth], arrays[depth:]
+        if are_best:
+            model._best_coefs, model._best_intercepts = model.coefs_, model.intercepts_
 
     dtype = np.result_type(model.coefs_[0].dtype, np.float32)
-    convert(engine.singles)
+    convert(lambda arrays: engine.singles(arrays, orders))
     try:
         yield
     finally:
-        convert(lambda arrays: [array.astype(dtype, copy=False) for array in arrays])
+        convert(lambda arrays: [array.astype(dtype, "C", copy=False) for array in arrays])
 
 
 def fit(model: Any, rows: Rows, held_out: Rows | None, dtype: Any, incremental: bool) -> None:
@@ -134,11 +133,12 @@ def fit(model: Any, rows: Rows, held_out: Rows | None, dtype: Any, incremental: 
     elif held_out is None and model.best_loss_ is None:
         model.best_loss_ = np.inf
 
-    with engine.sharing_threads(), _in_float32(model):
+    orders = engine.best_orders(model, rows.x)
+    with engine.sharing_threads(), _in_float32(model, orders):
         if not incremental or not hasattr(model, "_optimizer"):
             settings = model.learning_rate_init, model.beta_1, model.beta_2, model.epsilon
             model._optimizer = AdamOptimizer(model.coefs_ + model.intercepts_, *settings)
-        validation = None if held_out is None else Validation(model, held_out)
+        validation = None if held_out is None else Validation(model, held_out, orders)
         try:
             is_sound = _epochs(model, rows, validation, np.dtype(dtype), incremental)
         except KeyboardInterrupt:
@@ -161,10 +161,11 @@ def _epochs(
 ) -> bool:
     """Returns whether the numbers have stayed finite."""
     adam, count = model._optimizer, len(rows.numbers)
-    adam.ms, adam.vs = engine.singles(adam.ms), engine.singles(adam.vs)
+    orders = engine.best_orders(model, rows.x)
+    adam.ms, adam.vs = engine.singles(adam.ms, orders), engine.singles(adam.vs, orders)
     arrays = list(zip(model.coefs_ + model.intercepts_, adam.ms, adam.vs, strict=True))
     batch_size = _batch_size(model, count)
-    network = engine.network(model, rows.x, batch_size, model.dropout)
+    network = engine.network(model, rows.x, orders, batch_size, model.dropout)
     network.steps = adam.t
     # scikit-learn clips probabilities at the precision of their type.
     ceiling = -math.log(np.finfo(dtype).eps)

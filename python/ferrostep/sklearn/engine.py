@@ -43,15 +43,21 @@ def readable(x: Any) -> Any:
     return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()
 
 
-def singles(arrays: Sequence[Array]) -> list[Array]:
-    """Each array itself if the engine can train it in place, and otherwise a float32 copy."""
-    return [
-        array if array.dtype == np.float32 and array.flags.carray else np.array(array, "f", order="C")
-        for array in arrays
-    ]
+def best_orders(model: Any, x: Any) -> list[Any]:
+    """The order in memory in which each of the weights, and then of the intercepts, trains fastest."""
+    depth = len(model.coefs_)
+    return _core.Perceptron.best_orders(depth, isinstance(x, tuple)) + ["C"] * depth
 
 
-def network(model: Any, x: Any, batch_size: int, dropout: float | None = None) -> _core.Perceptron:
+def singles(arrays: Sequence[Array], orders: Sequence[Any]) -> list[Array]:
+    """Each array as float32 in its order, which is a copy unless the engine can train it in place."""
+    pairs = zip(arrays, orders, strict=True)
+    return [array.astype(np.float32, order, copy=not array.flags.behaved) for array, order in pairs]
+
+
+def network(
+    model: Any, x: Any, orders: Sequence[str], batch_size: int, dropout: float | None = None
+) -> _core.Perceptron:
     """The engine for a model that has weights, and for inputs like the `readable` x."""
     widths = [model.n_features_in_, *map(len, model.intercepts_)]
     shapes = [weights.shape for weights in model.coefs_]
@@ -59,7 +65,7 @@ def network(model: Any, x: Any, batch_size: int, dropout: float | None = None) -
         raise ValueError(f"coefs_ has the shapes {shapes}, which do not fit the widths {widths}")
     loss = _LOSSES[model.out_activation_]
     return _core.Perceptron(
-        widths, model.activation, loss, batch_size, isinstance(x, tuple), dropout
+        widths, orders, model.activation, loss, batch_size, isinstance(x, tuple), dropout
     )
 
 

@@ -162,9 +162,10 @@ class _Network(BaseEstimator):
         uses = _SPARSE_USES if issparse(X) else _DENSE_USES
         if self.solver == "adam" and X.dtype in _FLOATS and X.size >= uses * X.shape[1]:
             x, numbers = engine.readable(X), np.arange(X.shape[0], dtype=np.uintp)
-            arrays = engine.singles(self.coefs_ + self.intercepts_)
-            network = engine.network(self, x, len(numbers))
-            outputs = network.outputs(x, numbers, arrays, engine.threads())
+            arrays = self.coefs_ + self.intercepts_
+            orders = ["C"] * len(arrays)
+            network = engine.network(self, x, orders, len(numbers))
+            outputs = network.outputs(x, numbers, engine.singles(arrays, orders), engine.threads())
             # What overflows float32 may still fit the model's own type.
             if np.isfinite(outputs).all():
                 outputs = outputs.astype(np.result_type(X.dtype, self.coefs_[0].dtype), copy=False)

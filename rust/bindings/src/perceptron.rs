@@ -109,10 +109,18 @@ pub struct Perceptron {
 
 #[pymethods]
 impl Perceptron {
-    /// It can only be trained if it is given a `dropout`, which may be 0.
+    /// NumPy's names of the orders in which so many layers' weights are best trained.
+    #[staticmethod]
+    fn best_orders(depth: usize, is_sparse: bool) -> Vec<char> {
+        let is_transposed = |at| !is_sparse && Layer::is_best_transposed(at, depth);
+        (0..depth).map(|at| if is_transposed(at) { 'F' } else { 'C' }).collect()
+    }
+
+    /// `orders` are those of the weights and their moments. It can only be trained if it is given a `dropout`, which may be 0.
     #[new]
     fn new(
         widths: Vec<usize>,
+        orders: Vec<char>,
         activation: &str,
         loss: &str,
         batch_size: usize,
@@ -125,7 +133,11 @@ impl Perceptron {
         let layer = |at: usize| {
             let [weights, bias] = [at, depth + at].map(|array| Place { array, offset: 0 });
             let then = if at + 1 < depth { hidden.clone() } else { Vec::new() };
-            Layer { then, ..Layer::new([widths[at], widths[at + 1]], weights, Some(bias)) }
+            let is_transposed = orders[at] == 'F';
+            Layer {
+                then,
+                ..Layer::new([widths[at], widths[at + 1]], is_transposed, weights, Some(bias))
+            }
         };
         let (layers, objective) = ((0..depth).map(layer).collect(), loss.parse().or_raise()?);
         let make = if dropout.is_some() { Workspace::new } else { Workspace::forward_only };
@@ -171,8 +183,11 @@ impl Perceptron {
             Either::Narrow(classes) => (Targets::Class(0.0), classes.as_slice()?),
             Either::Wide(matrix) => (Targets::Table(table(matrix)?), &[][..]),
         };
-        let labels =
-            &|row: usize| Label { output: *classes.get(row).unwrap_or(&0), ..Label::default() };
+        let labels = &|rows: &[usize], labels: &mut [Label]| {
+            for (label, &row) in labels.iter_mut().zip(rows) {
+                label.output = *classes.get(row).unwrap_or(&0);
+            }
+        };
         let all = Batch::new(rows.as_slice()?, features.inputs()?);
         let epoch = Epoch {
             all: Batch { targets, labels, ceiling: ceiling as f32, seed: Some(seed), ..all },

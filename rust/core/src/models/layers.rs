@@ -1,5 +1,6 @@
 //! The layers under the router and the scorer: features in, one output per route.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::input::{check_outputs, check_width};
@@ -7,6 +8,7 @@ use super::{Beginning, Input, MAX_WEIGHTS, Moments, Routes, Survey, Task};
 use crate::data::random::{Purpose, Random};
 use crate::data::{ExampleSet, Scalars, VectorField};
 use crate::error::ensure;
+use crate::network::matrix::{self, view_mut};
 use crate::network::{Activation, Label, Layer, Matrix, Network, Objective, Place, Transform};
 use crate::records::MAX_WIDTH;
 use crate::runtime::memory::{self, Aligned, copied};
@@ -37,7 +39,7 @@ pub struct Layers {
     pub(super) routes: Routes,
     /// It has no layers until it is trained.
     pub(super) network: Arc<Network>,
-    /// Layer by layer: a row for each input, then one of biases.
+    /// Layer by layer: the weights, then the biases. The last has a row for each input.
     pub(super) weights: Aligned<f32>,
     /// One for each output.
     pub(super) evidence: Vec<Evidence>,
@@ -97,8 +99,12 @@ impl Layers {
             let bias = end.saturating_add(pair[0].saturating_mul(pair[1]));
             let [weights, bias] = [end, bias].map(|offset| Place { array: 0, offset });
             let relu = (at < self.hidden.len()).then_some(Transform::Activation(Activation::Relu));
-            let then = Vec::from_iter(relu);
-            layers.push(Layer { then, ..Layer::new([pair[0], pair[1]], weights, Some(bias)) });
+            let (then, is_transposed) =
+                (Vec::from_iter(relu), Layer::is_best_transposed(at, widths.len() - 1));
+            layers.push(Layer {
+                then,
+                ..Layer::new([pair[0], pair[1]], is_transposed, weights, Some(bias))
+            });
             end = bias.offset.saturating_add(pair[1]);
         }
         ensure!(
@@ -137,10 +143,15 @@ impl Layers {
     }
 
     /// A layer's weights, with a row for each input, and its biases.
-    pub(super) fn weights_and_bias(&self, layer: &Layer) -> (Matrix<'_>, &[f32]) {
-        let [inputs, width] = layer.shape;
-        let (values, rest) = self.weights[layer.weights.offset..].split_at(inputs * width);
-        (Matrix { values, width }, &rest[..width])
+    pub(super) fn weights_and_bias(&self, layer: &Layer) -> Result<(Cow<'_, [f32]>, &[f32])> {
+        let [inputs, outputs] = layer.shape;
+        let (own, rest) = self.weights[layer.weights.offset..].split_at(inputs * outputs);
+        let mut weights = Cow::Borrowed(own);
+        if layer.is_transposed {
+            weights = memory::zeroed(own.len())?.into();
+            matrix::copy(view_mut(weights.to_mut(), outputs), layer.view(&self.weights));
+        }
+        Ok((weights, &rest[..outputs]))
     }
 
     /// Each input's shift and factor, if they are standardized.
@@ -159,9 +170,9 @@ impl Layers {
     pub(super) fn unscaled(&self) -> Result<Vec<[Vec<f32>; 2]>> {
         self.check_trained()?;
         let copy = |layer| {
-            let (weights, bias) = self.weights_and_bias(layer);
-            let mut copy = memory::zeroed(weights.values.len())?;
-            copy.copy_from_slice(weights.values);
+            let (weights, bias) = self.weights_and_bias(layer)?;
+            let mut copy = memory::zeroed(weights.len())?;
+            copy.copy_from_slice(&weights);
             Ok([copy, bias.to_vec()])
         };
         let mut layers = self.network.layers.iter().map(copy).collect::<Result<Vec<_>>>()?;

@@ -1,5 +1,7 @@
 //! A model as an [`Archive`].
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::layers::Evidence;
@@ -7,7 +9,7 @@ use super::{Layers, Model, Moments, Router, Routes, Scorer, Tokenizer, kizzasi};
 use crate::Result;
 use crate::data::VectorField;
 use crate::error::ensure;
-use crate::network::Matrix;
+use crate::network::matrix::{self, Matrix, view, view_mut};
 use crate::records::check_finite;
 use crate::runtime::memory::Aligned;
 use crate::storage::{Archive, Format, Tensor};
@@ -71,9 +73,16 @@ impl Layer {
                 parts.push(archive.floats(&bias, &one.shape[1..])?);
             }
             layer.weights = Aligned::zeroed(count)?;
-            let mut rest = &mut *layer.weights;
-            for part in parts {
-                rest.split_off_mut(..part.len()).expect("laid out above").copy_from_slice(&part);
+            for (one, [weights, bias]) in layer.network.layers.iter().zip(parts.as_chunks().0) {
+                let (ours, rest) = layer.weights[one.weights.offset..].split_at_mut(weights.len());
+                match one.is_transposed {
+                    true => matrix::copy(
+                        view_mut(ours, one.stride),
+                        view(weights, bias.len()).transpose(),
+                    ),
+                    false => ours.copy_from_slice(weights),
+                }
+                rest[..bias.len()].copy_from_slice(bias);
             }
             check_finite("weights", &layer.weights)?;
             layer.routes = Routes::new(self.routes)?;
@@ -107,22 +116,23 @@ fn tensor_names(layer: usize, hidden: usize) -> [String; 2] {
 }
 
 impl Layers {
-    fn store<'a>(&'a self, mut put: impl FnMut(&str, &[usize], &'a [f32])) {
+    fn store<'a>(&'a self, mut put: impl FnMut(&str, &[usize], Cow<'a, [f32]>)) -> Result<()> {
         for (at, layer) in self.network.layers.iter().enumerate() {
             let (names, (weights, bias)) =
-                (tensor_names(at, self.hidden.len()), self.weights_and_bias(layer));
-            put(&names[0], &layer.shape, weights.values);
-            put(&names[1], &[bias.len()], bias);
+                (tensor_names(at, self.hidden.len()), self.weights_and_bias(layer)?);
+            put(&names[0], &layer.shape, weights);
+            put(&names[1], &[bias.len()], bias.into());
         }
         if self.is_trained() {
-            put(EVIDENCE, &[self.evidence.len(), 3], bytemuck::cast_slice(&self.evidence));
+            put(EVIDENCE, &[self.evidence.len(), 3], bytemuck::cast_slice(&self.evidence).into());
         }
         if let Some(moments) = &self.inputs {
-            put(CENTRE, &[moments.mean.len()], &moments.mean);
+            put(CENTRE, &[moments.mean.len()], (&moments.mean).into());
         }
         if let Some(columns) = self.scaling() {
-            put(SCALING, &[columns.len(), 2], columns.as_flattened());
+            put(SCALING, &[columns.len(), 2], columns.as_flattened().into());
         }
+        Ok(())
     }
 }
 
@@ -159,21 +169,21 @@ impl Model {
     pub fn try_archive(&self) -> Result<Archive<'_>> {
         let mut archive = Archive::new(Format::Model, &Content { model: self.description() });
         let mut put = |name: &str, shape: &[usize], values| {
-            archive.tensors.insert(name.into(), Tensor::borrowed(shape, values));
+            archive.tensors.insert(name.into(), Tensor::floats(shape, values));
         };
         let (inputs, outputs) = self.shape();
         match self {
             Self::Tokenizer(model) => {
                 let [encoder, decoder] = model.matrices()?;
-                put("encoder", &[inputs, outputs], encoder.values);
-                put("decoder", &[outputs, inputs], decoder.values);
+                put("encoder", &[inputs, outputs], encoder.values.into());
+                put("decoder", &[outputs, inputs], decoder.values.into());
             }
-            Self::Router(model) => model.layers.store(put),
+            Self::Router(model) => model.layers.store(put)?,
             Self::Scorer(model) => {
                 if model.layers.is_trained() {
-                    put("offsets", &[outputs], &model.offsets);
+                    put("offsets", &[outputs], (&model.offsets).into());
                 }
-                model.layers.store(put);
+                model.layers.store(put)?;
             }
         }
         Ok(archive)

@@ -73,7 +73,12 @@ impl Task {
         };
         let batch = Batch {
             targets: model.targets(),
-            labels: &|row| model.label(self, row),
+            labels: &|rows, labels| {
+                labels
+                    .iter_mut()
+                    .zip(rows)
+                    .for_each(|(label, &row)| *label = model.label(self, row))
+            },
             scale: (minimized / divisor as f64) as f32,
             ..Batch::new(rows, Inputs::Dense(inputs))
         };

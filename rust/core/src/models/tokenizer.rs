@@ -75,8 +75,7 @@ impl Tokenizer {
         );
         let layer = |shape, offset, is_transposed| Layer {
             stride: 2 * embed_dim,
-            is_transposed,
-            ..Layer::new(shape, Place { array: 0, offset }, None)
+            ..Layer::new(shape, is_transposed, Place { array: 0, offset }, None)
         };
         let layers = vec![
             layer([input_dim, embed_dim], 0, false),

@@ -34,12 +34,16 @@ pub(super) struct Site {
 /// Replaces each value with the first of `$map`, and multiplies its slope by the second.
 macro_rules! apply {
     ($values:ident, $slopes:ident, |$unit:pat_param, $x:ident| $map:expr) => {
-        for (at, value) in $values.iter_mut().enumerate() {
-            let ($unit, $x) = (at, *value);
-            let (new, factor) = $map;
-            *value = new;
-            if let Some(slope) = $slopes.get_mut(at) {
-                *slope = *slope * factor;
+        if $slopes.is_empty() {
+            for (at, value) in $values.iter_mut().enumerate() {
+                let ($unit, $x) = (at, *value);
+                *value = $map.0;
+            }
+        } else {
+            for (at, (value, slope)) in $values.iter_mut().zip(&mut *$slopes).enumerate() {
+                let ($unit, $x) = (at, *value);
+                let (new, factor) = $map;
+                (*value, *slope) = (new, *slope * factor);
             }
         }
     };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Csr;
-use super::grid::from_array;
+use super::grid::{from_array, store_turned, unrolled};
 use crate::runtime::lanes::{MAX_LEN, Tiles};
 use crate::runtime::memory;
 
@@ -80,8 +80,8 @@ pub struct Batch<'a> {
     pub inputs: Inputs<'a>,
     /// What should come out.
     pub targets: Targets<'a>,
-    /// Gives a row's label.
-    pub labels: &'a (dyn Fn(usize) -> Label + Sync),
+    /// Fills in the labels of some rows.
+    pub labels: &'a (dyn Fn(&[usize], &mut [Label]) + Sync),
     /// Multiplies the gradient of the summed loss.
     pub scale: f32,
     /// The most that a cross-entropy counts as in the reported loss.
@@ -97,7 +97,7 @@ impl<'a> Batch<'a> {
             rows,
             inputs,
             targets: Targets::Class(0.0),
-            labels: &|_| Label { weight: 1.0, ..Label::default() },
+            labels: &|_, labels| labels.fill(Label { weight: 1.0, ..Label::default() }),
             scale: 1.0,
             ceiling: f32::INFINITY,
             seed: None,
@@ -109,8 +109,8 @@ trait Number: Copy {
     fn rounded(self) -> f32;
 
     /// # Safety
-    /// `from` must point to `V::LEN` values.
-    unsafe fn load<V: Tiles>(from: *const Self) -> V;
+    /// `from` must point to `count` values, which are at most `V::LEN`.
+    unsafe fn load<V: Tiles>(from: *const Self, count: usize) -> V;
 }
 
 #[rustfmt::skip]
@@ -119,7 +119,7 @@ impl Number for f32 {
     fn rounded(self) -> f32 { self }
     #[inline(always)]
     // SAFETY: both ask the same of `from`.
-    unsafe fn load<V: Tiles>(from: *const f32) -> V { unsafe { V::load(from) } }
+    unsafe fn load<V: Tiles>(from: *const f32, count: usize) -> V { unsafe { V::load_first(from, count) } }
 }
 
 #[rustfmt::skip]
@@ -128,7 +128,7 @@ impl Number for f64 {
     fn rounded(self) -> f32 { self as f32 }
     #[inline(always)]
     // SAFETY: both ask the same of `from`.
-    unsafe fn load<V: Tiles>(from: *const f64) -> V { unsafe { V::load_f64(from) } }
+    unsafe fn load<V: Tiles>(from: *const f64, count: usize) -> V { unsafe { V::load_f64(from, count) } }
 }
 
 impl<'a> Dense<'a> {
@@ -137,7 +137,7 @@ impl<'a> Dense<'a> {
         Self::Table(Table { values: Numbers::F32(values), strides: [stride, 1] })
     }
 
-    /// Fills `out` with a vector for each of `columns`, whose lanes are the first of `rows`. The
+    /// Fills `out`, which is padded to whole squares, with a vector for each of `columns`, whose lanes are the first of `rows`. The
     /// last row fills any lanes left over, and the rows after them are prefetched.
     #[inline(always)]
     pub(super) fn gather<V: Tiles>(&self, rows: &[usize], columns: Range<usize>, out: &mut [V]) {
@@ -160,13 +160,13 @@ fn gather<'a, V: Tiles, T: Number + 'a>(
     out: &mut [V],
 ) {
     let (width, span) = (columns.len(), columns.start * stride..(columns.end - 1) * stride + 1);
-    let (out, mut starts) = (&mut out[..width], [std::ptr::null(); 2 * MAX_LEN]);
+    let mut starts = [std::ptr::null(); 2 * MAX_LEN];
     for (at, start) in starts[..2 * V::LEN].iter_mut().enumerate() {
         *start = vector(rows[at.min(rows.len() - 1)])[span.clone()].as_ptr();
     }
     let (starts, later) = starts.split_at(V::LEN);
-    if stride != 1 || width < V::LEN {
-        for (column, out) in out.iter_mut().enumerate() {
+    if stride != 1 {
+        for (column, out) in out[..width].iter_mut().enumerate() {
             let mut values = [0.0; MAX_LEN];
             for lane in 0..V::LEN {
                 // SAFETY: each start is of a slice that spans the columns.
@@ -179,17 +179,24 @@ fn gather<'a, V: Tiles, T: Number + 'a>(
         }
         return;
     }
-    for first in (0..width).step_by(V::LEN) {
-        // The last square may overlap the one before.
-        let (first, mut square) = (first.min(width - V::LEN), [V::splat(0.0); MAX_LEN]);
-        for lane in 0..V::LEN {
-            // SAFETY: each start is of a slice of `width` values, within which the square lies.
-            square[lane] = unsafe { T::load(starts[lane].add(first)) };
-            for line in (0..V::LEN * size_of::<T>()).step_by(memory::CACHE_LINE) {
-                memory::prefetch(later[lane].wrapping_add(first).wrapping_byte_add(line));
-            }
-        }
-        V::transpose(&mut square);
-        out[first..first + V::LEN].copy_from_slice(&square[..V::LEN]);
+    macro_rules! square {
+        ($first:expr, $count:expr) => {{
+            let mut square = [V::splat(0.0); MAX_LEN];
+            unrolled!(lane < V::LEN => {
+                // SAFETY: each start is of a slice of `width` values, within which these lie.
+                square[lane] = unsafe { T::load(starts[lane].add($first), $count) };
+                for line in (0..V::LEN * size_of::<T>()).step_by(memory::CACHE_LINE) {
+                    memory::prefetch(later[lane].wrapping_add($first).wrapping_byte_add(line));
+                }
+            });
+            store_turned(square, &mut out[$first..]);
+        }};
+    }
+    let whole = width / V::LEN * V::LEN;
+    for first in (0..whole).step_by(V::LEN) {
+        square!(first, V::LEN);
+    }
+    if whole < width {
+        square!(whole, width - whole);
     }
 }

@@ -22,6 +22,8 @@ const SHARE_WORK: usize = 1 << 20;
 const MAX_SHARES: usize = 64;
 /// Each slice adds up all the slices' terms, so n slices need n² times this many units to pay.
 const SLICE_UNITS: usize = 64;
+/// The values in a page of memory, past which no prefetcher reads ahead.
+const PREFETCHED: usize = 1024;
 /// The values that a pass holds for the rows that it takes at once, if those are within `ROWS`.
 const CACHED_VALUES: usize = 1 << 17;
 const ROWS: Range<usize> = 256..2048;
@@ -95,13 +97,29 @@ impl Division {
             // Inputs are gathered twice, outputs cross once, and other levels cross both ways.
             let whole = (0..=last).filter(|&level| !self.is_sliced(level));
             let times = |level| if level == 0 || level == last { 1 } else { 2 };
-            return whole.map(|level| times(level) * network.width(level) * self.rows).sum();
+            // Two cores that share rows of weights prefetch each other's parts of them.
+            let shared = (0..last).filter(|&at| self.cuts_rows(network, at));
+            let shared = shared
+                .map(|at| network.layers[at].shape)
+                .map(|[ins, outs]| (ins * outs).min(ins.min(outs) * PREFETCHED));
+            return whole
+                .map(|level| times(level) * network.width(level) * self.rows)
+                .chain(shared)
+                .sum();
         }
         if self.rows <= MAX_LEN {
             return usize::MAX;
         }
         let layers = network.layers.iter().map(|layer| layer.shape);
         layers.map(|[ins, outs]| ins * outs + (ins + 2 * outs) * self.rows / 4).sum()
+    }
+
+    /// Whether the slices each have a part of every row of a layer's weights.
+    fn cuts_rows(&self, network: &Network, at: usize) -> bool {
+        network
+            .layers
+            .get(at)
+            .is_some_and(|layer| self.is_sliced(at + usize::from(!layer.is_transposed)))
     }
 
     pub fn is_sliced(&self, level: usize) -> bool {
@@ -124,8 +142,8 @@ impl Division {
             return 0..network.width(level);
         }
         // A cut through rows of weights leaves them in whole cache lines.
-        let cuts_rows = network.layers.get(level).is_some_and(|layer| layer.is_transposed)
-            || level > 0 && !network.layers[level - 1].is_transposed;
+        let cuts_rows =
+            self.cuts_rows(network, level) || level > 0 && self.cuts_rows(network, level - 1);
         part(network.width(level), if cuts_rows { MAX_LEN } else { 2 }, slice, self.slices)
     }
 

@@ -51,8 +51,12 @@ impl Epoch<'_> {
                 continue;
             }
             let share = 1.0 / mass;
-            let labels =
-                &|row| Label { weight: (weight(row) * share) as f32, ..(self.all.labels)(row) };
+            let labels = &|rows: &[usize], labels: &mut [Label]| {
+                (self.all.labels)(rows, labels);
+                for (label, &row) in labels.iter_mut().zip(rows) {
+                    label.weight = (weight(row) * share) as f32;
+                }
+            };
             let seed = self.all.seed.map(|seed| mix(seed, *steps as usize));
             let weights: SmallVec<[&[f32]; 16]> = arrays.iter().map(|it| &*it.values).collect();
             let loss = work.backward(&weights, &Batch { rows, labels, seed, ..self.all }, poll)?;

@@ -11,6 +11,21 @@ use crate::Result;
 use crate::runtime::lanes::{Lanes, MAX_LEN, OnLanes, Real, Tiles};
 use crate::runtime::memory::Aligned;
 
+/// A loop of up to 16 turns. If the compiler leaves one over vectors rolled, they stay in memory.
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:expr) => {
+        unrolled!($index < $count, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15, $body)
+    };
+    ($index:ident < $count:expr, $($turn:literal)*, $body:expr) => {{$(
+        if const { $turn < $count } {
+            let $index: usize = const { $turn % $count };
+            $body
+        }
+    )*}};
+}
+
+pub(super) use unrolled;
+
 /// The number of f32 values in this machine's vectors.
 pub(super) fn lane_count() -> usize {
     struct Count;
@@ -40,11 +55,11 @@ unsafe impl Send for Grid {}
 unsafe impl Sync for Grid {}
 
 impl Grid {
-    /// Zeros for `lines` lines of `len` values, both padded to whole squares.
+    /// Zeros for `lines` lines of `len` values, with room for a square to start at any of them.
     pub fn new(lines: usize, len: usize) -> Result<Self> {
         let lanes = lane_count();
         // A further cache line keeps the blocks from competing for the same cache sets.
-        let stride = len.next_multiple_of(lanes) + MAX_LEN / lanes;
+        let stride = (len + lanes - 1).next_multiple_of(4) + MAX_LEN / lanes;
         let blocks = lines.div_ceil(lanes);
         let mut storage = Aligned::zeroed(blocks.saturating_mul(stride * lanes))?;
         Ok(Self { start: storage.as_mut_ptr(), _storage: storage, blocks, stride })
@@ -98,12 +113,19 @@ impl Grid {
     }
 }
 
-/// The transpose of the square that `vectors` begins with.
+/// Fills the start of `out` with the transpose of `square`.
 #[inline(always)]
-pub(super) fn turned<V: Tiles>(vectors: &[V]) -> [V; MAX_LEN] {
-    let mut square = [V::splat(0.0); MAX_LEN];
-    square[..V::LEN].copy_from_slice(&vectors[..V::LEN]);
+pub(super) fn store_turned<V: Tiles>(mut square: [V; MAX_LEN], out: &mut [V]) {
     V::transpose(&mut square);
+    let out = &mut out[..V::LEN];
+    unrolled!(at < V::LEN => out[at] = square[at]);
+}
+
+/// The square that `vectors` begins with.
+#[inline(always)]
+pub(super) fn load_square<V: Tiles>(vectors: &[V]) -> [V; MAX_LEN] {
+    let (mut square, vectors) = ([V::splat(0.0); MAX_LEN], &vectors[..V::LEN]);
+    unrolled!(at < V::LEN => square[at] = vectors[at]);
     square
 }
 
@@ -121,4 +143,10 @@ pub(super) fn to_array<V: Tiles>(vector: V) -> [f32; MAX_LEN] {
     // SAFETY: no lanes are longer than the array.
     unsafe { vector.store(values.as_mut_ptr()) };
     values
+}
+
+/// The sum of the lanes.
+#[inline(always)]
+pub(super) fn total<V: Tiles>(vector: V) -> f64 {
+    to_array(vector).iter().map(|&value| f64::from(value)).sum()
 }

@@ -2,16 +2,18 @@
 //!
 //! A pass turns its rows and needs a workspace, which for one row costs more than the layers do.
 
+use faer::Accum;
+
 use super::grid::{from_array, to_array};
-use super::matrix::{self, Matrix};
-use super::{Activation, Network, Transform};
+use super::matrix::{self, Matrix, view, view_mut};
+use super::{Activation, Network, Transform, one_row};
 use crate::Result;
 use crate::runtime::lanes::{Lanes, MAX_LEN, OnLanes, Real};
 use crate::runtime::{memory, simd};
 
 impl Network {
-    /// Fills `out` with a row for each of `input`'s, on this thread. Each layer must be as
-    /// [`Layer::new`](super::Layer::new) lays it out.
+    /// Fills `out` with a row for each of `input`'s, on this thread. Each layer's rows must
+    /// lie one after another.
     pub(crate) fn apply(&self, weights: &[&[f32]], input: Matrix, out: &mut [f32]) -> Result<()> {
         let mut held = Vec::new();
         if !self.first.is_empty() {
@@ -21,16 +23,23 @@ impl Network {
         }
         for (at, layer) in self.layers.iter().enumerate() {
             let ([width, outputs], is_last) = (layer.shape, at + 1 == self.layers.len());
-            assert!(layer.strides() == [outputs, 1]);
+            assert!(layer.stride == layer.shape[usize::from(!layer.is_transposed)]);
             let mut next = memory::zeroed(usize::from(!is_last) * input.rows() * outputs)?;
             let results = if is_last { &mut *out } else { &mut next };
             let values = if held.is_empty() { input.values } else { &held };
             let own = &weights[layer.weights.array][layer.weights.offset..][..width * outputs];
-            matrix::apply(
-                results,
-                Matrix { values, width },
-                Matrix { values: own, width: outputs },
-            );
+            match (layer.is_transposed, input.rows()) {
+                (false, _) => matrix::apply(
+                    results,
+                    Matrix { values, width },
+                    Matrix { values: own, width: outputs },
+                ),
+                (true, 1) => one_row::multiply_transposed(results, values, own),
+                (true, _) => {
+                    let (out, own) = (view_mut(results, outputs), view(own, width).transpose());
+                    matrix::multiply(out, Accum::Replace, view(values, width), own, 1.0);
+                }
+            }
             if let Some(bias) = layer.bias.map(|bias| &weights[bias.array][bias.offset..]) {
                 simd::dispatch(
                     #[inline(always)]

@@ -23,6 +23,8 @@ mod workspace;
 
 use std::sync::Arc;
 
+use faer::MatRef;
+
 pub use activation::Activation;
 pub use batch::{Batch, Dense, Inputs, Label, Numbers, Table, Targets, Vectors};
 pub use epoch::{Epoch, EpochLoss};
@@ -81,9 +83,32 @@ pub struct Network {
 }
 
 impl Layer {
-    /// With a row for each input, one after another.
-    pub fn new(shape: [usize; 2], weights: Place, bias: Option<Place>) -> Self {
-        Self { shape, weights, stride: shape[1], is_transposed: false, bias, then: Vec::new() }
+    /// With its rows one after another.
+    pub fn new(
+        shape: [usize; 2],
+        is_transposed: bool,
+        weights: Place,
+        bias: Option<Place>,
+    ) -> Self {
+        let stride = shape[usize::from(!is_transposed)];
+        Self { shape, weights, stride, is_transposed, bias, then: Vec::new() }
+    }
+
+    /// Whether layer `at` of so many is best transposed, for a caller that is free to choose. Two
+    /// threads can then each keep whole rows of every matrix, which their caches do not fight over.
+    pub fn is_best_transposed(at: usize, depth: usize) -> bool {
+        (depth - at).is_multiple_of(2)
+    }
+
+    /// Its weights in `array`, with a row for each input.
+    pub(crate) fn view<'a>(&self, array: &'a [f32]) -> MatRef<'a, f32> {
+        let (values, [inputs, outputs]) = (&array[self.weights.offset..], self.shape);
+        match self.is_transposed {
+            true => {
+                MatRef::from_column_major_slice_with_stride(values, inputs, outputs, self.stride)
+            }
+            false => MatRef::from_row_major_slice_with_stride(values, inputs, outputs, self.stride),
+        }
     }
 
     /// The distances between the weights of adjacent inputs, and of adjacent outputs.

@@ -6,10 +6,16 @@ const AT_ONCE: usize = 8;
 
 /// `out = x·weights`, where `weights` is row-major.
 pub(crate) fn multiply(out: &mut [f32], x: &[f32], weights: &[f32]) {
-    pulp::Arch::new().dispatch(Product { out, x, weights });
+    pulp::Arch::new().dispatch(Product { is_transposed: out.len() == 1, out, x, weights });
+}
+
+/// The same, where `weights` has a row for each output.
+pub(super) fn multiply_transposed(out: &mut [f32], x: &[f32], weights: &[f32]) {
+    pulp::Arch::new().dispatch(Product { is_transposed: true, out, x, weights });
 }
 
 struct Product<'a> {
+    is_transposed: bool,
     out: &'a mut [f32],
     x: &'a [f32],
     weights: &'a [f32],
@@ -20,10 +26,13 @@ impl WithSimd for Product<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { out, x, weights } = self;
+        let Self { is_transposed, out, x, weights } = self;
         let width = out.len();
-        if width == 1 {
-            return out[0] = dot(simd, x, weights);
+        if is_transposed {
+            for (at, out) in out.iter_mut().enumerate() {
+                *out = dot(simd, x, &weights[at * x.len()..]);
+            }
+            return;
         }
         out.fill(0.0);
         let (groups, rest) = x.as_chunks::<AT_ONCE>();

@@ -4,14 +4,15 @@
 //! slice's grids. It reads another slice's grids only for their terms, which an earlier phase has
 //! finished. Every access to a grid below relies on these two facts.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::activation::{self, Site, mix};
 use super::division::part;
-use super::grid::{Grid, from_array, to_array, turned};
+use super::grid::{Grid, from_array, load_square, store_turned, total};
 use super::product::{Base, Factors, Product};
 use super::workspace::{Level, Slice};
-use super::{Batch, Dense, Inputs, Loss, Place, Targets, Workspace};
+use super::{Batch, Dense, Inputs, Label, Loss, Place, Targets, Workspace};
 use crate::runtime::lanes::{Lanes, MAX_LEN, OnLanes, Real, Tiles};
 use crate::runtime::parallel::{self, Disjoint};
 
@@ -92,20 +93,18 @@ impl OnLanes<f32> for &Pass<'_> {
 
     #[inline(always)]
     fn run<V: Lanes<Real = f32>>(self) -> Loss {
-        let mut sums = [[0.0; MAX_LEN]; 2];
+        let mut sums = [V::Singles::splat(0.0); 2];
         for (at, slice) in self.work.slices.iter().enumerate() {
             let kinds = usize::from(self.work.division.owns(at, self.top())) + usize::from(at == 0);
             for group in 0..self.batch.rows.len().div_ceil(V::LEN) {
                 // SAFETY: every task has ended.
                 let vectors = unsafe { slice.losses.read::<V::Singles>(group, 0..kinds) };
-                for (sums, &vector) in sums.iter_mut().zip(vectors) {
-                    for (sum, value) in sums.iter_mut().zip(to_array(vector)) {
-                        *sum += f64::from(value);
-                    }
+                for (sum, &vector) in sums.iter_mut().zip(vectors) {
+                    *sum = *sum + vector;
                 }
             }
         }
-        Loss { sum: sums[0].iter().sum(), weight: sums[1].iter().sum() }
+        Loss { sum: total(sums[0]), weight: total(sums[1]) }
     }
 }
 
@@ -153,10 +152,13 @@ impl Task<'_> {
         group * V::LEN..self.pass.batch.rows.len().min((group + 1) * V::LEN)
     }
 
+    /// Fills a group of one of a level's grids from the batch's rows of a matrix.
     #[inline(always)]
-    fn gather<V: Tiles>(&self, from: Dense, group: usize, units: &Range<usize>, out: &mut [V]) {
-        let end = self.rows::<V>(self.groups.end - 1).end;
-        from.gather(&self.pass.batch.rows[group * V::LEN..end], units.clone(), out);
+    fn gather<V: Tiles>(&self, from: Dense, level: &Level, grid: &Grid, group: usize) {
+        let rows = &self.pass.batch.rows[group * V::LEN..self.rows::<V>(self.groups.end - 1).end];
+        // SAFETY: the group is this task's, and its callers hold no part of it yet.
+        let out = unsafe { grid.write::<V>(group, 0..level.units.len().next_multiple_of(V::LEN)) };
+        from.gather(rows, level.units.clone(), out);
     }
 
     #[inline(always)]
@@ -179,13 +181,14 @@ impl Task<'_> {
             return;
         }
         for group in self.groups.clone() {
+            if let (0, Inputs::Dense(inputs)) = (at, batch.inputs) {
+                self.gather::<V>(inputs, level, &level.values, group);
+            }
             // SAFETY: the group is this task's.
             let (values, slopes) = unsafe {
                 (level.values.write::<V>(group, 0..level.units.len()), self.slopes(at, group))
             };
-            if let (0, Inputs::Dense(inputs)) = (at, batch.inputs) {
-                self.gather(inputs, group, &level.units, values);
-            } else if self.pass.waits(Stage::Forward(at)) {
+            if self.pass.waits(Stage::Forward(at)) {
                 self.add_terms(at, 0, group, values);
             }
             let (seed, row) = (batch.seed.map(|seed| mix(seed, at)), first_row + group * V::LEN);
@@ -195,9 +198,7 @@ impl Task<'_> {
                 values,
                 slopes,
             );
-            if at + 1 >= work.lowest
-                && work.network.layers.get(at).is_some_and(|it| it.is_transposed)
-            {
+            if work.network.layers.get(at).is_some_and(|layer| layer.is_transposed) {
                 self.turn::<V>(&level.values, level, group, at);
             }
         }
@@ -210,19 +211,16 @@ impl Task<'_> {
     fn loss<V: Tiles>(&self) {
         let (batch, level) = (self.pass.batch, &self.own.levels[self.pass.top()]);
         let (network, all) = (&self.pass.work.network, 0..level.units.len());
-        let mut all_labels = [[0.0; MAX_LEN]; 3];
         for group in self.groups.clone() {
-            all_labels.fill([0.0; MAX_LEN]);
-            for (lane, &row) in batch.rows[self.rows::<V>(group)].iter().enumerate() {
-                let label = (batch.labels)(row);
-                all_labels[0][lane] = f32::from_bits(label.output);
-                (all_labels[1][lane], all_labels[2][lane]) = (label.value, label.weight);
+            let (rows, mut labels) =
+                (&batch.rows[self.rows::<V>(group)], [Label::default(); MAX_LEN]);
+            (batch.labels)(rows, &mut labels[..rows.len()]);
+            let own: V = from_array(&from_fn(|lane| f32::from_bits(labels[lane].output)));
+            let value: V = from_array(&from_fn(|lane| labels[lane].value));
+            let weight: V = from_array(&from_fn(|lane| labels[lane].weight));
+            if let Targets::Table(table) = batch.targets {
+                self.gather::<V>(Dense::Table(table), level, &level.errors, group);
             }
-            let [own, value, weight]: [V; 3] = [
-                from_array(&all_labels[0]),
-                from_array(&all_labels[1]),
-                from_array(&all_labels[2]),
-            ];
             // SAFETY: the group is this task's.
             let (outputs, targets, losses) = unsafe {
                 let losses = self.own.losses.write(group, 0..2);
@@ -233,9 +231,7 @@ impl Task<'_> {
                 )
             };
             match batch.targets {
-                Targets::Table(table) => {
-                    self.gather(Dense::Table(table), group, &level.units, targets)
-                }
+                Targets::Table(_) => {}
                 Targets::Inputs => {
                     assert_eq!(self.own.levels[0].units, level.units);
                     // SAFETY: as above.
@@ -313,15 +309,17 @@ impl Task<'_> {
         }
     }
 
-    /// Copies a group of a level's values or errors into the turned grid of a layer.
+    /// Copies a group of a level's values or errors into the turned grid of a layer, if it has one.
     #[inline(always)]
     fn turn<V: Tiles>(&self, from: &Grid, level: &Level, group: usize, layer: usize) {
+        let Some(turned) = &self.own.turned[layer] else { return };
         for block in 0..level.units.len().div_ceil(V::LEN) {
             // SAFETY: the group is this task's, in both grids.
             unsafe {
-                let square = turned::<V>(from.read(group, block * V::LEN..(block + 1) * V::LEN));
-                let out = self.own.turned[layer].write(block, group * V::LEN..(group + 1) * V::LEN);
-                out.copy_from_slice(&square[..V::LEN]);
+                let square =
+                    load_square::<V>(from.read(group, block * V::LEN..(block + 1) * V::LEN));
+                let out = turned.write(block, group * V::LEN..(group + 1) * V::LEN);
+                store_turned(square, out);
             }
         }
     }
@@ -375,7 +373,8 @@ impl Task<'_> {
                 let count = V::LEN.min(units.len() - first);
                 // SAFETY: the group is this task's, and so are these units of its rows.
                 unsafe {
-                    let square = turned::<V>(grid.read(group, first..first + V::LEN));
+                    let mut square = load_square::<V>(grid.read(group, first..first + V::LEN));
+                    V::transpose(&mut square);
                     for (row, values) in self.rows::<V>(group).zip(square) {
                         let start = (self.pass.first_row + row) * width + units.start + first;
                         values.store_first(out.slice(start, count).as_mut_ptr(), count);

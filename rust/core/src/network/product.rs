@@ -4,7 +4,10 @@
 //! batch 32 the copies cost about as much as the arithmetic. Each sum is taken in the order of its
 //! terms, so cutting a product by rows or by columns changes no bit.
 
-use super::grid::lane_count;
+use std::array::from_fn;
+use std::hint::black_box;
+
+use super::grid::{lane_count, unrolled};
 use crate::runtime::lanes::{Lanes, OnLanes, Real, Tiles};
 
 /// The left matrix, whose values are read one at a time.
@@ -90,11 +93,13 @@ impl OnLanes<f32> for Running<'_> {
             16.. => 2,
             _ => 1,
         });
+        // Knowing these, the compiler would reach each row from the last, in a chain of additions.
+        let offsets = black_box(from_fn(|row| 4 * row as isize * product.left.row_stride));
         let mut first = 0;
         for panel in 0..panels {
             let count = (vectors - first).div_ceil(panels - panel);
             let tail = V::LEN.min(product.shape[2] - (first + count - 1) * V::LEN);
-            let panel = Panel { product, first, tail };
+            let panel = Panel { product, first, tail, offsets };
             if tail < V::LEN && !product.right.is_padded {
                 panel.fill::<V::Singles, true>(count);
             } else {
@@ -110,6 +115,8 @@ struct Panel<'a> {
     product: &'a Product,
     first: usize,
     tail: usize,
+    /// The bytes from a tile's first row of factors to each other one.
+    offsets: [isize; 8],
 }
 
 impl Panel<'_> {
@@ -149,7 +156,7 @@ impl Panel<'_> {
         row: usize,
     ) -> usize {
         let &Product { shape, left, right, out, base, scale } = self.product;
-        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        let (mut sums, offsets) = ([[V::splat(0.0); VECTORS]; ROWS], self.offsets);
         let mut run = left.start.wrapping_offset(row as isize * left.row_stride);
         let (mut terms, mut remaining) = (right.at(0, self.first), shape[1]);
         // SAFETY: `rows` keeps the tile's rows within the shape, and `Running` its vectors. Only
@@ -167,7 +174,7 @@ impl Panel<'_> {
                         };
                     }
                     for (at, sums) in sums.iter_mut().enumerate() {
-                        let factor = V::splat(*factors.offset(at as isize * left.row_stride));
+                        let factor = V::splat(*factors.byte_offset(offsets[at]));
                         for vector in 0..VECTORS {
                             sums[vector] = factor.mul_add(parts[vector], sums[vector]);
                         }
@@ -179,18 +186,12 @@ impl Panel<'_> {
             }
             macro_rules! store {
                 (|$at:ident, $to:ident, $is_cut:ident| $base:expr) => {
-                    for $at in 0..ROWS {
-                        for vector in 0..VECTORS {
-                            let $to = out.at(row + $at, self.first + vector);
-                            let $is_cut = vector + 1 == VECTORS && self.tail < V::LEN;
-                            let value = V::splat(scale).mul_add(sums[$at][vector], $base);
-                            if $is_cut {
-                                value.store_first($to, self.tail)
-                            } else {
-                                value.store($to)
-                            }
-                        }
-                    }
+                    unrolled!($at < ROWS, 0 1 2 3 4 5 6 7, for vector in 0..VECTORS {
+                        let $to = out.at(row + $at, self.first + vector);
+                        let $is_cut = vector + 1 == VECTORS && self.tail < V::LEN;
+                        let value = V::splat(scale).mul_add(sums[$at][vector], $base);
+                        if $is_cut { value.store_first($to, self.tail) } else { value.store($to) }
+                    })
                 };
             }
             match base {

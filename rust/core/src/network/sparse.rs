@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Numbers;
-use super::grid::Grid;
+use super::grid::{Grid, store_turned};
 use super::product::Strided;
 use crate::Result;
 use crate::error::{ensure, invalid};
@@ -150,8 +150,7 @@ impl Lines {
                     *sum = self.times(row, (weights.add(first), stride), count, base);
                 }
             }
-            V::transpose(&mut square);
-            out[first..first + V::LEN].copy_from_slice(&square[..V::LEN]);
+            store_turned(square, &mut out[first..]);
         }
     }
 

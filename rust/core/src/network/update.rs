@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Workspace;
 use super::gradient::BLOCK;
-use super::grid::to_array;
+use super::grid::total;
 use crate::adamw::{FusedRule, Trained};
 use crate::runtime::lanes::{Lanes, OnLanes, Real, Tiles};
 use crate::runtime::parallel::{self, Disjoint};
@@ -109,6 +109,6 @@ impl Step {
                 }
             }
         }
-        to_array(squares).iter().map(|&sum| f64::from(sum)).sum()
+        total(squares)
     }
 }

@@ -8,7 +8,7 @@ use super::division::Division;
 use super::grid::Grid;
 use super::pass::{Pass, Stage};
 use super::sparse::Lines;
-use super::{Batch, Inputs, Loss, Network, activation};
+use super::{Batch, Inputs, Loss, Network, activation, gradient};
 use crate::runtime::memory::Aligned;
 use crate::runtime::parallel::Disjoint;
 use crate::{Poll, Result};
@@ -28,7 +28,8 @@ pub(super) struct Level {
 pub(super) struct Slice {
     pub levels: Vec<Level>,
     /// For each layer, the factor of its gradient that runs along its rows of weights, turned.
-    pub turned: Vec<Grid>,
+    /// A layer that is frozen has none, and nor has one whose rows would leave a vector mostly empty.
+    pub turned: Vec<Option<Grid>>,
     /// Each row's weighted loss, and its weight.
     pub losses: Grid,
 }
@@ -92,7 +93,11 @@ impl Workspace {
             };
             let turned = |at: usize| {
                 let along = units(at + usize::from(!network.layers[at].is_transposed));
-                Grid::new(usize::from(at + 1 >= lowest) * along.len(), division.rows)
+                let is_wide =
+                    (is_sparse && at == 0) || !gradient::is_narrow(along.len(), division.rows);
+                (at + 1 >= lowest && is_wide)
+                    .then(|| Grid::new(along.len(), division.rows))
+                    .transpose()
             };
             Ok(Slice {
                 levels: (0..=last).map(level).collect::<Result<_>>()?,

@@ -79,6 +79,17 @@ impl<'a> Tensor<'a> {
     pub fn borrowed(shape: &[usize], values: &'a [f32]) -> Self {
         Self { dtype: Dtype::F32, shape: shape.into(), bytes: bytemuck::cast_slice(values).into() }
     }
+
+    /// The same, for values that may have been made for it.
+    pub fn floats(shape: &[usize], values: Cow<'a, [f32]>) -> Self {
+        match values {
+            Cow::Borrowed(values) => Self::borrowed(shape, values),
+            Cow::Owned(values) => Self {
+                bytes: bytemuck::cast_slice(&values).to_vec().into(),
+                ..Self::borrowed(shape, &[])
+            },
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -148,8 +148,8 @@ pub(crate) trait Tiles: Singles {
     /// As for `load_first`.
     unsafe fn store_first(self, to: *mut f32, count: usize);
     /// # Safety
-    /// As for [`Lanes::load`].
-    unsafe fn load_f64(from: *const f64) -> Self;
+    /// As for `load_first`.
+    unsafe fn load_f64(from: *const f64, count: usize) -> Self;
     /// Transposes the square that the first `LEN` of these form.
     fn transpose(square: &mut [Self; MAX_LEN]);
 }

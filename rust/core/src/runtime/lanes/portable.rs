@@ -187,9 +187,9 @@ impl<const N: usize> Tiles for Portable<f32, N> {
         unsafe { to.copy_from_nonoverlapping(self.0.as_ptr(), count) }
     }
     #[inline(always)]
-    unsafe fn load_f64(from: *const f64) -> Self {
-        // SAFETY: `from` points to `N` values.
-        Self(from_fn(|i| unsafe { from.add(i).read() } as f32))
+    unsafe fn load_f64(from: *const f64, count: usize) -> Self {
+        // SAFETY: `from` points to `count` values.
+        Self(from_fn(|i| if i < count { unsafe { from.add(i).read() as f32 } } else { 0.0 }))
     }
     #[inline(always)]
     fn transpose(square: &mut [Self; MAX_LEN]) {

@@ -249,8 +249,10 @@ impl Tiles for F32x8 {
         unsafe fn store_first(self, to: *mut f32, count: usize) {
             _mm256_maskstore_ps(to, Self::first_lanes(count), self.0)
         }
-        unsafe fn load_f64(from: *const f64) -> Self {{
-            let (low, high) = (_mm256_loadu_pd(from), _mm256_loadu_pd(from.add(4)));
+        unsafe fn load_f64(from: *const f64, count: usize) -> Self {{
+            let [low, high]: [__m128i; 2] = cast(Self::first_lanes(count));
+            let low = _mm256_maskload_pd(from, _mm256_cvtepi32_epi64(low));
+            let high = _mm256_maskload_pd(from.wrapping_add(4), _mm256_cvtepi32_epi64(high));
             Self(_mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low)))
         }}
         fn transpose(square: &mut [Self; MAX_LEN]) {{
@@ -277,9 +279,11 @@ impl Tiles for F32x16 {
         unsafe fn store_first(self, to: *mut f32, count: usize) {
             _mm512_mask_storeu_ps(to, ((1_u32 << count) - 1) as u16, self.0)
         }
-        unsafe fn load_f64(from: *const f64) -> Self {{
-            let low = _mm512_castps256_ps512(_mm512_cvtpd_ps(_mm512_loadu_pd(from)));
-            Self(_mm512_insertf32x8::<1>(low, _mm512_cvtpd_ps(_mm512_loadu_pd(from.add(8)))))
+        unsafe fn load_f64(from: *const f64, count: usize) -> Self {{
+            let [low, high, ..] = ((1_u32 << count) - 1).to_le_bytes();
+            let low = _mm512_cvtpd_ps(_mm512_maskz_loadu_pd(low, from));
+            let high = _mm512_cvtpd_ps(_mm512_maskz_loadu_pd(high, from.wrapping_add(8)));
+            Self(_mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high))
         }}
         fn transpose(square: &mut [Self; MAX_LEN]) {{
             transpose_fours!(square, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
