@@ -29,6 +29,9 @@ _UNFINISHED = (
     "Stochastic Optimizer: Maximum iterations (%d) reached and the optimization hasn't converged "
     "yet."
 )
+_ADVICE = "Lower learning_rate_init, or scale the inputs and the targets."
+# A loss this many times that of both the first weights and all-zero outputs has run away.
+_RUNAWAY = 100
 
 
 class Validation:
@@ -147,12 +150,11 @@ def fit(model: Any, rows: Rows, held_out: Rows | None, dtype: Any, incremental: 
         if validation is not None:
             model.coefs_, model.intercepts_ = model._best_coefs, model._best_intercepts
 
-    advice = "Lower learning_rate_init, or scale the inputs and the targets."
     if not is_sound:
         diverged = f"The fit diverged in iteration {model.n_iter_ + 1}"
         if validation is None or not np.isfinite(model.best_validation_score_):
-            raise ValueError(f"{_NOT_FINITE} {diverged}, beyond float32's range. {advice}")
-        message = f"{diverged}, and keeps its best weights from before. {advice}"
+            raise ValueError(f"{_NOT_FINITE} {diverged}, beyond float32's range. {_ADVICE}")
+        message = f"{diverged}, and keeps its best weights from before. {_ADVICE}"
         warnings.warn(message, ConvergenceWarning, stacklevel=1)
 
 
@@ -173,18 +175,19 @@ def _epochs(
     seed = model._random_state.randint(2**63, dtype=np.uint64) if model.dropout else 0
     plan = batch_size, (*settings, model.weight_decay, model.alpha, ceiling), seed
     outputs = model.n_outputs_ if model.out_activation_ == "identity" else 1
-    model.n_iter_ = 0
+    model.n_iter_, first = 0, None
     while True:
         if model.shuffle:
             model._random_state.shuffle(rows.numbers)
         try:
-            loss, penalty = network.epoch(
+            loss, penalty, before = network.epoch(
                 rows.x, rows.y, rows.weights, rows.numbers, arrays, plan, engine.threads()
             )
         finally:
             adam.t = network.steps
         if not math.isfinite(loss + penalty):
             return False
+        first = before if first is None else first
         model.n_iter_ += 1
         model.t_ += count
         model.loss_ = dtype.type((loss / outputs + penalty) / count)
@@ -205,5 +208,9 @@ def _epochs(
         if model.n_iter_ == model.max_iter:
             warnings.warn(_UNFINISHED % model.max_iter, ConvergenceWarning, stacklevel=1)
             break
+    has_risen = validation is None and first is not None and loss / count > _RUNAWAY * first
+    if has_risen and model.loss_ > _RUNAWAY * np.mean(np.square(rows.y, dtype=np.float64)):
+        message = f"The fit diverged: its loss rose from {first / outputs:.3g} to {model.loss_:.3g}."
+        warnings.warn(f"{message} {_ADVICE}", ConvergenceWarning, stacklevel=1)
     # A second moment that has overflowed would stop its weight for ever.
     return all(math.isfinite(squares.max()) for squares in adam.vs)

@@ -165,7 +165,7 @@ impl Perceptron {
     }
 
     /// Trains on these rows of `x` and `y`, which is a matrix or each row's class. Each of `arrays`
-    /// comes with its two moments. Returns the sums of the batches' losses and of their penalties.
+    /// comes with its two moments. Returns the fields of an `EpochLoss`.
     #[allow(clippy::too_many_arguments)]
     fn epoch<'py>(
         &mut self,
@@ -176,7 +176,7 @@ impl Perceptron {
         mut arrays: Vec<[PyReadwriteArrayDyn<f32>; 3]>,
         plan: Plan,
         threads: usize,
-    ) -> PyResult<(f64, f64)> {
+    ) -> PyResult<(f64, f64, Option<f64>)> {
         let (features, Plan(batch_size, numbers, seed)) = (Features::new(x)?, plan);
         let [learning_rate, beta1, beta2, eps, weight_decay, penalty, ceiling] = numbers;
         let (targets, classes) = match &y {
@@ -205,7 +205,7 @@ impl Perceptron {
         let total = interruptibly(x.py(), |poll| {
             Host { openmp: None, threads }.lend(|| epoch.run(work, &mut trained, steps, poll))
         })?;
-        Ok((total.loss, total.penalty))
+        Ok((total.loss, total.penalty, total.first))
     }
 }
 

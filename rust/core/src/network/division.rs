@@ -28,10 +28,6 @@ const PREFETCHED: usize = 1024;
 const CACHED_VALUES: usize = 1 << 17;
 const ROWS: Range<usize> = 256..2048;
 
-pub(super) fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok().and_then(|x| x.parse().ok())
-}
-
 #[derive(Clone, Copy)]
 pub(super) struct Division {
     /// The most rows that a pass takes at once.
@@ -62,19 +58,15 @@ impl Division {
         // A narrow side costs as much as a whole vector in the gradient.
         let sizes = network.layers.iter().map(|layer| layer.shape[0] * layer.shape[1].max(8));
         let work = sizes.sum::<usize>().saturating_mul(rows + RULE_ROWS);
-        let threads = (work / knob("K_WORK").unwrap_or(THREAD_WORK)).max(1);
+        let threads = (work / THREAD_WORK).max(1);
         let mut division = Self { rows, slices: 1, first_sliced: 0, shares: 1, threads };
         if threads > 1 && trains && !is_sparse {
             let ways = [0, 1].into_iter().filter_map(|first| division.sliced(network, first));
             division = ways.fold(division, |best, other| {
-                if let Some(way) = knob("K_WAY") {
-                    return if way == other.first_sliced { other } else { best };
-                }
                 if other.crossing(network) < best.crossing(network) { other } else { best }
             });
         }
-        let shares =
-            (work / knob("K_SHARE").unwrap_or(SHARE_WORK)).clamp(threads.min(2), MAX_SHARES);
+        let shares = (work / SHARE_WORK).clamp(threads.min(2), MAX_SHARES);
         Self { shares: ((1 << shares.ilog2()) / division.slices).max(1), ..division }
     }
 

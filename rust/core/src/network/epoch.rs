@@ -21,12 +21,15 @@ pub struct Epoch<'a> {
     pub penalty: f64,
 }
 
-/// Each batch's mean loss and mean penalty, times its number of rows, added up.
+/// What an epoch reports.
 #[derive(Default)]
-#[allow(missing_docs)]
 pub struct EpochLoss {
+    /// Each batch's mean loss times its number of rows, added up.
     pub loss: f64,
+    /// The same for the penalty.
     pub penalty: f64,
+    /// The first batch's mean loss, which is from before any of the steps.
+    pub first: Option<f64>,
 }
 
 impl Epoch<'_> {
@@ -61,6 +64,7 @@ impl Epoch<'_> {
             let weights: SmallVec<[&[f32]; 16]> = arrays.iter().map(|it| &*it.values).collect();
             let loss = work.backward(&weights, &Batch { rows, labels, seed, ..self.all }, poll)?;
             drop(weights);
+            total.first.get_or_insert(loss.sum);
             total.loss += loss.sum * rows.len() as f64;
             if !total.loss.is_finite() {
                 break;

@@ -16,6 +16,10 @@ use super::{Batch, Dense, Inputs, Label, Loss, Place, Targets, Workspace};
 use crate::runtime::lanes::{Lanes, MAX_LEN, OnLanes, Real, Tiles};
 use crate::runtime::parallel::{self, Disjoint};
 
+/// The most terms that a product adds up at one go, if their weights lie side by side and if not. The
+/// values that they multiply then stay in cache. On Zen 5, a quarter or four times as many is no faster.
+const TERMS: [usize; 2] = [512, 128];
+
 /// A stage finishes a level's values or errors, and starts on those of the next.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
@@ -339,14 +343,8 @@ impl Task<'_> {
         let bias = layer.bias.filter(|_| is_up && work.division.owns(self.slice, to));
         let mut base =
             bias.map_or(Base::Zero, |bias| Base::Bias(self.pass.address(bias, target.units.start)));
-        static KC: std::sync::LazyLock<[usize; 2]> = std::sync::LazyLock::new(|| {
-            [
-                super::division::knob("K_C1").unwrap_or(512),
-                super::division::knob("K_C2").unwrap_or(128),
-            ]
-        });
         let depth = source.units.len();
-        let runs = depth.div_ceil(if along == 1 { KC[0] } else { KC[1] });
+        let runs = depth.div_ceil(if along == 1 { TERMS[0] } else { TERMS[1] });
         for terms in (0..runs).map(|run| part(depth, 1, run, runs)) {
             let skipped = (source.units.start + terms.start) * along + target.units.start * across;
             let start = self.pass.address(layer.weights, skipped);

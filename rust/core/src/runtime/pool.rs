@@ -14,7 +14,6 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::memory;
 use super::openmp::OpenMp;
 use crate::Result;
 use crate::error::{ensure, invalid};
@@ -143,15 +142,10 @@ impl Worker {
     }
 }
 
-static KN: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("K_PF").map_or(0, |x| x.parse().unwrap()));
 fn serve(mailbox: &AtomicPtr<Job<'static>>, index: usize) {
     loop {
         wait_until(|| !mailbox.load(Relaxed).is_null(), thread::park);
         let job = mailbox.load(Relaxed);
-        for line in 0..*KN {
-            memory::prefetch(job.wrapping_byte_add(line * memory::CACHE_LINE));
-        }
         if !job.is_null() && mailbox.compare_exchange(job, TAKEN, Acquire, Relaxed).is_ok() {
             // SAFETY: `team` keeps a job alive until every worker that took it has reset its mailbox.
             unsafe { &*job }.run(index);

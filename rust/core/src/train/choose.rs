@@ -15,12 +15,13 @@ impl Run<'_> {
     /// Trains on each fold in turn from the first weights, and leaves the run at its start.
     pub fn search(&mut self) -> Flow {
         let folds = Folds::new(self.request, &self.setup.course, self.state.model.features())?;
+        let is_linear = self.state.model.linear().is_some();
         while self.state.search.folds < folds.count {
             let whole = (&self.setup.course, &self.setup.measured);
             let course = folds.course(self.request, whole, self.state.search.folds)?;
             let held_out = course.validation.clone().expect("a fold has held-out rows");
             self.fold = Some(course);
-            while !search::is_long_enough(&self.state.progress.history.validation_loss) {
+            while !search::is_long_enough(&self.state.progress.history.validation_loss, is_linear) {
                 self.epoch()?;
             }
             let first = self.state.first_weights.as_ref();

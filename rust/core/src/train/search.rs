@@ -2,11 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Choose;
+use crate::adamw::{Decay, Options};
+use crate::records::BatchConfig;
+
 pub(super) const MOST_EPOCHS: usize = 100;
 /// A fold runs at least until the rising learning rate is near its height.
 const LEAST_EPOCHS: usize = 12;
 /// It then ends when this many epochs together have gained less than `LEAST_GAIN` of the loss.
 const PATIENCE: usize = 4;
+/// The loss of hidden layers is noisier, and may pause. This is scikit-learn's `n_iter_no_change`.
+const HIDDEN_PATIENCE: usize = 10;
 const LEAST_GAIN: f64 = 0.001;
 /// The gain on the held-out rows, in nats, that is more than chance. Folds learn from each other's
 /// rows, so noise alone reaches z² where a normal value reaches z: this is passed once in 250 times.
@@ -57,13 +63,38 @@ pub(super) struct Verdict {
     pub damping: f64,
 }
 
+/// Chooses what the request leaves to a model with hidden layers of these widths.
+///
+/// The rate falls linearly to zero, which Defazio et al. (2023) find the best of the usual schedules.
+/// Its start shrinks with the depth and the root of the width. Over 14 real and generated sets, the best of the
+/// rates 0.001, 0.003 and 0.01 was the last for 32 and 256 units, the second for 64 + 64 and the
+/// first for 512 + 512.
+pub(super) fn suit_hidden_layers(
+    widths: &[usize],
+    choose: Choose,
+    options: &mut Options,
+    batches: &mut BatchConfig,
+) {
+    if choose.learning_rate {
+        let units = widths.iter().sum::<usize>() * widths.len().pow(2);
+        options.settings.learning_rate = (0.1 / (units as f64).sqrt()).min(0.01);
+        if options.schedule.decay == Decay::Constant {
+            options.schedule.decay = Decay::Linear;
+        }
+    }
+    if choose.batch_size {
+        batches.batch_size = batches.batch_size.min(256);
+    }
+}
+
 fn lowest(losses: &[f64]) -> f64 {
     losses.iter().copied().fold(f64::INFINITY, f64::min)
 }
 
 /// Whether a fold with these losses after its epochs has gone far enough.
-pub(super) fn is_long_enough(losses: &[f64]) -> bool {
-    let (earlier, latest) = losses.split_at(losses.len().saturating_sub(PATIENCE));
+pub(super) fn is_long_enough(losses: &[f64], is_linear: bool) -> bool {
+    let patience = if is_linear { PATIENCE } else { HIDDEN_PATIENCE };
+    let (earlier, latest) = losses.split_at(losses.len().saturating_sub(patience));
     losses.len() >= MOST_EPOCHS
         || losses.len() >= LEAST_EPOCHS && lowest(latest) >= (1.0 - LEAST_GAIN) * lowest(earlier)
 }

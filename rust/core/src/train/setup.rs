@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::course::Course;
 use super::pace::{self, Pace};
-use super::search::{MOST_EPOCHS, Start, Verdict};
+use super::search::{self, MOST_EPOCHS, Start, Verdict};
 use super::{Choose, Request};
 use crate::adamw::{AdamW, Decay, Options, Schedule};
 use crate::data::{Batching, ExampleSet, Sampling};
@@ -209,6 +209,14 @@ impl Setup {
         let total_rows = survey.totals(!model.routes().is_empty()).rows;
         if request.choose.batch_size {
             batch_config.batch_size = pace::batch_size(total_rows);
+        }
+        if !model.hidden().is_empty() {
+            search::suit_hidden_layers(
+                model.hidden(),
+                request.choose,
+                &mut options,
+                &mut batch_config,
+            );
         }
         let batching = Batching::new(&batch_config, request.sampling, model.seed());
         let uses_weights = request.sampling == Sampling::Uniform;
