@@ -101,3 +101,66 @@ def test_a_row_that_comes_at_a_fixed_interval_is_rounded_without_bias():
         optimizer.step(fs.Rows([0], np.zeros((1, 1), np.float32)))
     second = optimizer.state_dict()["arrays"]["0.exp_avg_sq"].view(ml_dtypes.bfloat16)
     assert float(second[0, 0]) == pytest.approx(0.001 * 0.999**399, rel=0.1)
+
+
+def travels(grads, moments, **options):
+    """How far each of a block's ordinary values moves, as a share of what full moments give."""
+    full, compact = both_ways(grads, moments, **options)
+    return compact[8:] / full[8:]
+
+
+@pytest.mark.parametrize("scale", [1, 1e-12, 1e4, 1e15])
+@pytest.mark.parametrize("drift", [0.1, 1])
+def test_amsgrads_maximum_does_not_keep_the_rounding_noise(scale, drift):
+    grads = np.float32(drift) + normal(8000, 256)
+    grads[:, :8] *= scale
+    assert travels(grads, "8bit", amsgrad=True) == pytest.approx(1, abs=0.03)
+
+
+def test_amsgrad_is_as_close_after_loading_full_moments():
+    grads = 1 + normal(4000, 256)
+    grads[:, :8] *= 1e-12
+    params = [np.zeros(256, np.float32) for _ in range(2)]
+    full = fs.AdamW(params[0], amsgrad=True, weight_decay=0)
+    compact = fs.AdamW(params[1], amsgrad=True, moments="8bit")
+    for grad in grads[:2000]:
+        full.step(grad)
+    compact.load_state_dict(full.state_dict())
+    params[0][:] = 0
+    for grad in grads[2000:]:
+        full.step(grad)
+        compact.step(grad)
+    assert (params[1] / params[0])[8:].mean() == pytest.approx(1, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("spike", "check_finite"),
+    [(np.inf, False), (np.nan, False), (1e30, False), (-1e30, True), (1e12, True), (1e5, True)],
+)
+@pytest.mark.parametrize(("step", "scale"), [(0, 1), (1000, 1), (1000, 1e-4)])
+def test_a_spike_leaves_its_block_as_fine_as_it_was(spike, check_finite, step, scale):
+    grads = (1 + normal(5000, 256)) * np.float32(scale)
+    grads[step, 0] = spike
+    assert travels(grads, "8bit", check_finite=check_finite) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_spike_stalls_its_element_and_then_lets_it_train_again(lazy):
+    param, grad = np.zeros((2, 300), np.float32), np.ones((2, 300), np.float32)
+    optimizer = fs.AdamW(param, moments="8bit", weight_decay=0, lazy=lazy)
+    optimizer.step(np.where(np.arange(600).reshape(2, 300) == 580, np.float32(1e9), grad))
+    optimizer.load_state_dict({**optimizer.state_dict(), "counts": [2**15 - 100]})
+    for _ in range(99):
+        optimizer.step(grad)
+    assert np.flatnonzero(param > -0.05).tolist() == [580]
+    assert param[1, 280] == pytest.approx(-0.001)
+    for _ in range(100):
+        optimizer.step(grad)
+    assert param[1, 280] < -0.05
+
+
+def test_a_gradient_that_leaps_and_stays_is_followed():
+    grads = np.ones((2000, 256), np.float32)
+    grads[500:, 0] = 1e12
+    full, compact = both_ways(grads, "8bit")
+    assert compact[0] == pytest.approx(full[0], rel=0.1)

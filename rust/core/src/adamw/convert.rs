@@ -6,8 +6,8 @@ use super::elements::{get, put};
 use super::formats::bytes::ByteMoments;
 use super::formats::bytes_v1;
 use super::formats::dither::Dither;
-use super::formats::format::MomentFormat;
-use super::formats::master::{Bf16, F16, residual};
+use super::formats::format::{MomentFormat, ValueFormat};
+use super::formats::master::{Bf16, F16, Mastered, residual};
 use super::rule::Pair;
 use super::stage::{BLOCK, PIECE, Stage, blocks};
 use super::state::{Array, Blocks, Field, Layout, Moments};
@@ -39,21 +39,22 @@ enum Source {
 
 /// Saved arrays that have been checked against a parameter, ready to be written in its layout.
 ///
-/// `exp_avg` and `exp_avg_sq` win over coded moments beside them. A residual cannot be made whole
-/// without the parameter, so a full master value then starts from the parameter itself.
+/// `exp_avg` and `exp_avg_sq` win over coded moments beside them, and a residual wins over a master
+/// value. It takes the parameter to make a residual whole, which is for [`join_master`] to do.
 pub struct Conversion {
     /// Each array of the layout that is filled value by value.
     plain: Vec<(Field, Source)>,
     /// Moments to code, where the saved ones cannot be copied.
     to_code: Option<(Pair<Source>, Blocks)>,
     lacking: Option<Field>,
+    residual: Option<View>,
 }
 
 impl Conversion {
     /// For a state that starts now.
     pub fn zeros(layout: Layout, shape: &[usize]) -> Self {
         let plain = layout.arrays(shape).map(|array| (array.field, Source::Zeros)).collect();
-        Self { plain, to_code: None, lacking: None }
+        Self { plain, to_code: None, lacking: None, residual: None }
     }
 
     /// Refuses arrays that are not the state of a parameter of this shape.
@@ -107,12 +108,17 @@ impl Conversion {
             (_, first, second) => (vec![(Field::First, first), (Field::Second, second)], None),
         };
 
-        let mut lacking = None;
-        for Array { field, dtype, .. } in layout.arrays(shape).skip(2) {
+        let find_intact = |field, dtype: Dtype| match saved(field)? {
             // torch's own optimizers cast all that they load to the parameter's type.
-            let is_spoilt =
-                saved(field)?.is_some_and(|given| given.view.dtype.is_float() && !dtype.is_float());
-            let source = match (field, if is_spoilt { None } else { find(field, dtype, None)? }) {
+            Some(given) if given.view.dtype.is_float() && !dtype.is_float() => Ok(None),
+            _ => find(field, dtype, None),
+        };
+        let (mut lacking, mut residual) = (None, None);
+        for Array { field, dtype, .. } in layout.arrays(shape).skip(2) {
+            if field == Field::Master {
+                residual = find_intact(Field::Residual, Dtype::I16)?;
+            }
+            let source = match (field, find_intact(field, dtype)?) {
                 (_, Some(view)) => Some(Source::Plain(view)),
                 (Field::Residual, None) => find(Field::Master, Dtype::F32, None)?
                     .map(|master| Source::Residuals(master, layout.dtype)),
@@ -122,7 +128,12 @@ impl Conversion {
             lacking = lacking.or(source.is_none().then_some(field));
             plain.push((field, source.unwrap_or(Source::Zeros)));
         }
-        Ok(Self { plain, to_code, lacking })
+        Ok(Self { plain, to_code, lacking, residual })
+    }
+
+    /// The saved residual, if the layout keeps a whole master value in its place.
+    pub fn residual(&self) -> Option<&View> {
+        self.residual.as_ref()
     }
 
     /// An array besides the moments that the saved state lacks, and that will start from zero.
@@ -207,6 +218,32 @@ impl Source {
     }
 }
 
+/// Writes a half-precision parameter's master values, from the parameter and its residuals.
+///
+/// # Safety
+/// The views must be live, and nothing else may use `master` meanwhile.
+pub unsafe fn join_master(param: &View, residual: &View, master: &View) {
+    assert!(param.dtype.is_half() && residual.dtype == Dtype::I16);
+    assert!(param.len == master.len && residual.len == master.len);
+    in_parts(master.len, 4 * PIECE, |part| {
+        for range in blocks(part, BLOCK) {
+            let (mut values, [own, steps]) = ([0.0; BLOCK], &mut [<Stage>::new(), Stage::new()]);
+            // SAFETY: the range lies within all three views, and the parts share no element.
+            unsafe {
+                let (own, steps) = (param.open(&range, own), residual.open(&range, steps));
+                for (at, value) in values[..range.len()].iter_mut().enumerate() {
+                    let whole: Portable<f32, 1> = match param.dtype {
+                        Dtype::F16 => Mastered::<F16, true>::new(own, steps).load(at),
+                        _ => Mastered::<Bf16, true>::new(own, steps).load(at),
+                    };
+                    *value = whole.0[0].into();
+                }
+                put(master, range, &values);
+            }
+        }
+    });
+}
+
 /// Calls `work` on parts of `0..len` in parallel.
 fn in_parts(len: usize, part: usize, work: impl Fn(Range<usize>) + Sync) {
     parallel::for_each(len.div_ceil(part), |task| work(task * part..len.min((task + 1) * part)));
@@ -248,10 +285,12 @@ unsafe fn code(moments: &Pair<Source>, cut: Blocks, codes: &View, grids: &View) 
             unsafe {
                 let (mut first, mut second) =
                     (moments.first.get(&range), moments.second.get(&range));
-                let format = ByteMoments::new([staged, grids.start], Dither::HALF, 0.0);
+                let word = grids.address(block);
+                word.cast::<u32>().write(ByteMoments::ANY_SIZE);
+                let format = ByteMoments::new([staged, word], Dither::HALF, 0.0);
                 let len = range.len();
                 let grid = format
-                    .rescale(block, Pair { first: &mut first[..len], second: &mut second[..len] });
+                    .rescale(0, Pair { first: &mut first[..len], second: &mut second[..len] });
                 for i in 0..len {
                     let pair = Pair { first: Portable([first[i]]), second: Portable([second[i]]) };
                     format.store(&grid, i, pair);

@@ -82,13 +82,17 @@ struct Finish<P: ValueFormat, M: MomentFormat>(Block<P, M>);
 impl<P: ValueFormat, M: MomentFormat> AtPosition<P::Real> for Advance<P, M> {
     #[inline(always)]
     unsafe fn at<V: Lanes<Real = P::Real>>(&self, position: usize) {
-        let Block { c, values, moments, scale, start, held, grad, options, .. } = &self.0;
+        let Block { c, values, moments, scale, start, held, grad, peak, options } = &self.0;
         let at = start + position;
         // SAFETY: the position lies within the run, and within the held block.
         unsafe {
             let grad = P::gradient::<V>(*grad, options.is_grad_half, at);
             let param = if options.has_penalty { Some(values.load(at)) } else { None };
-            let new = c.moments(moments.load(scale, at), grad, param);
+            let mut old = moments.load(scale, at);
+            if options.has_peak {
+                old.second = moments.joined(scale, old.second, V::load(peak.add(at)));
+            }
+            let new = c.moments(old, grad, param);
             let new = if M::HAS_SUBNORMALS { new.without_subnormals() } else { new };
             new.first.store(held.first.add(position));
             new.second.store(held.second.add(position));
@@ -105,12 +109,15 @@ impl<P: ValueFormat, M: MomentFormat> AtPosition<P::Real> for Finish<P, M> {
         unsafe {
             let (first, second) = (held.first.add(position), held.second.add(position));
             let mut new = Pair { first: V::load(first), second: V::load(second) };
-            if moments.in_place::<P::Real>().is_none() {
-                moments.store(scale, at, new);
-            }
+            let mut stored = new;
             if options.has_peak {
                 new.second = V::load(peak.add(at)).at_least(new.second);
-                new.second.store(peak.add(at));
+                let (second, largest) = moments.split(scale, at, stored.second, new.second);
+                stored.second = second;
+                largest.store(peak.add(at));
+            }
+            if moments.in_place::<P::Real>().is_none() {
+                moments.store(scale, at, stored);
             }
             values.store(at, c.parameter(values.load(at), new));
         }

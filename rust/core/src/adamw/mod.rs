@@ -23,7 +23,7 @@ mod step;
 mod tasks;
 mod view;
 
-pub use convert::Conversion;
+pub use convert::{Conversion, join_master};
 pub use gradients::Gradient;
 pub use optimizer::{AdamW, Parameter, Stepping};
 pub use options::{Group, Options};

@@ -29,6 +29,7 @@ pub trait MomentFormat: Copy {
     }
 
     /// Chooses and records the scale for a block's new moments, and brings them within its reach.
+    /// The arrays still hold the block's old moments and scale.
     #[inline(always)]
     unsafe fn rescale<R: Real>(&self, _block: usize, _moments: Pair<&mut [R]>) -> Self::Scale {
         Self::Scale::default()
@@ -37,6 +38,19 @@ pub trait MomentFormat: Copy {
     unsafe fn load<V: Lanes>(&self, scale: &Self::Scale, at: usize) -> Pair<V>;
 
     unsafe fn store<V: Lanes>(&self, scale: &Self::Scale, at: usize, moments: Pair<V>);
+
+    /// With AMSGrad, what to store for a second moment and for its maximum. A coarse format may move
+    /// the moment's low bits into the maximum.
+    #[inline(always)]
+    fn split<V: Lanes>(&self, _: &Self::Scale, _at: usize, second: V, peak: V) -> (V, V) {
+        (second, peak)
+    }
+
+    /// The second moment that [`split`](Self::split) was given.
+    #[inline(always)]
+    fn joined<V: Lanes>(&self, _: &Self::Scale, second: V, _peak: V) -> V {
+        second
+    }
 }
 
 /// A run of a parameter's values. Callers promise the same as for [`MomentFormat`].
