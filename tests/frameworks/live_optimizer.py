@@ -147,6 +147,32 @@ def test_lightning_with_a_callback_that_writes_the_groups(tmp_path):
         torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-6)
 
 
+def test_lightning_and_fabric_show_the_norm():
+    norms = []
+
+    class Clipped(Finetuned):
+        def configure_optimizers(self):
+            return OURS(self.parameters(), max_grad_norm=0.1)
+
+        def on_train_batch_end(self, *_):
+            grads = [param.grad for param in self.parameters()]
+            norms.append((self.optimizers().grad_norm, torch.nn.utils.get_total_norm(grads).item()))
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    data = torch.utils.data.DataLoader(list(map(batch, range(3))), batch_size=None)
+    lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(Clipped(), data)
+
+    fabric, model = lightning.Fabric(accelerator="cpu"), network()
+    model, optimizer = fabric.setup(model, OURS(model.parameters(), max_grad_norm=0.1))
+    fabric.backward(model(batch(0)).square().mean())
+    expected = torch.nn.utils.get_total_norm([param.grad for param in model.parameters()])
+    optimizer.step()
+    optimizer.zero_grad()
+    assert len(norms) == 3 and all(param.grad is None for param in model.parameters())
+    for found, total in [*norms, (optimizer.grad_norm, expected.item())]:
+        assert found == pytest.approx(total, rel=1e-5)
+
+
 def test_stable_baselines3(tmp_path):
     options = {"n_steps": 64, "batch_size": 32, "n_epochs": 2, "seed": 0, "device": "cpu"}
 

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "zero_offload"])
+@pytest.mark.parametrize("name", ["fsdp2", "first_fsdp", "full_state_dicts", "zero_offload"])
 def test_two_ranks(name, tmp_path):
     def run(rank):
         environment = {

@@ -140,3 +140,26 @@ def test_state_that_does_not_fit_changes_nothing(params, options, edit, message)
     with pytest.raises(ValueError, match=message):
         target.load_state_dict({**source.state_dict(), **edit})
     assert repr(target.state_dict()) == before
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("moments", ["bf16", "8bit"])
+@pytest.mark.parametrize("weights_come", ["first", "in place", "as a new array"])
+def test_a_master_value_survives_the_move_to_full_moments(dtype, moments, weights_come, tmp_path):
+    param, ones = np.ones((3, 100), dtype).T, np.ones((100, 3), dtype)
+    compact = fs.AdamW(param, learning_rate=1e-5, weight_decay=0, moments=moments)
+    for _ in range(20):
+        compact.step(ones)
+    compact.save(tmp_path / "state")
+    params = {"w": param.copy("F") if weights_come == "first" else np.zeros_like(param)}
+    full = fs.AdamW(params)
+    full.load(tmp_path / "state")
+    if weights_come == "in place":
+        params["w"][:] = param
+    elif weights_come == "as a new array":
+        params["w"] = param.copy()
+    if weights_come != "first":
+        full.learning_rate = 0
+        full.step({"w": ones})
+    assert (params["w"] == 1).all()
+    assert 1 - full.state_dict()["arrays"]["0.master"] == pytest.approx(2e-4, rel=0.03)

@@ -1,6 +1,9 @@
 import copy
+import functools
 import io
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from torch.optim.optimizer import (
 from torch_support import network, same_as_torch, train, with_grad
 
 from ferrostep.torch import AdamW
+
+from support import python
 
 
 @pytest.mark.parametrize(
@@ -263,3 +268,136 @@ def test_each_kind_of_hook_and_the_profiler_see_the_step():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
     assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("style", ["calls super", "wraps super", "inherits", "two levels"])
+def test_a_subclass_runs_each_hook_once(style):
+    class Own(AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    class Wraps(AdamW):
+        @functools.wraps(AdamW.step)
+        def step(self, closure=None):
+            return super().step(closure)
+
+    kind = {
+        "calls super": Own,
+        "wraps super": Wraps,
+        "inherits": type("Inherits", (AdamW,), {}),
+        "two levels": type("Inherits", (Own,), {}),
+    }[style]
+    optimizer, calls = kind([with_grad(torch.ones(3), torch.ones(3))]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    with register_optimizer_step_post_hook(lambda *_: calls.append("after")):
+        optimizer.step()
+    assert calls == ["before", "after"]
+
+
+@pytest.mark.parametrize("moments", [None, "bf16"])
+@pytest.mark.parametrize("eps", [1e-3, -1e-12], ids=["in the kernel", "in torch's step"])
+def test_grad_scaler_with_float16_parameters(eps, moments):
+    def scenario(kind):
+        params = [torch.ones(2, dtype=dtype, requires_grad=True) for dtype in (torch.half, None)]
+        own = {"moments": moments} if kind is AdamW else {}
+        optimizer = kind([{"params": params, "eps": eps}], lr=0.125, fused=True, **own)
+        scaler, seen = torch.amp.GradScaler("cpu", 2**12), []
+        for factor in (0.5, 1e3, 0.25, 0.01):
+            optimizer.zero_grad()
+            scaler.scale(sum((param.float() * factor).sum() for param in params)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            grads = [param.grad.half() for param in params if factor < 1]
+            seen += [*grads, scaler.get_scale(), int(optimizer.state[params[0]]["step"])]
+        return seen, [param.detach().half() for param in params]
+
+    torch.testing.assert_close(scenario(AdamW), scenario(torch.optim.AdamW))
+
+
+def test_grad_scaler_keeps_gradients_that_float16_cannot_hold_and_clips_the_true_norm():
+    param = torch.zeros(4, dtype=torch.float16, requires_grad=True)
+    optimizer = AdamW([param], lr=1, eps=1e-9, fused=True, max_grad_norm=2e-9)
+    scaler = torch.amp.GradScaler("cpu", 2**20)
+    scaler.scale((param.float() * 4e-9).sum()).backward()
+    scaler.step(optimizer)
+    assert optimizer.grad_norm == pytest.approx(8e-9, rel=1e-3)
+    assert param.tolist() == pytest.approx([-0.5] * 4, rel=1e-3)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("foreach", [None, True])
+@pytest.mark.parametrize("last", ["plain", "sparse", "leaf", "in a graph"])
+def test_zero_grad(last, foreach, set_to_none):
+    def scenario(kind):
+        leaf = torch.ones(3, requires_grad=True)
+        special = {"sparse": torch.ones(3).to_sparse(), "leaf": leaf, "in a graph": 2 * leaf}
+        grads = [torch.ones(3), None, special.get(last, torch.ones(3)), torch.ones(3)]
+        params = [with_grad(torch.ones(3), grad) for grad in grads]
+        kind([{"params": params[:1]}, {"params": params[1:]}], foreach=foreach).zero_grad(
+            set_to_none
+        )
+        kept = [
+            (param.grad is None, param.grad is grad)
+            for param, grad in zip(params, grads, strict=True)
+        ]
+        return kept, [(grad, grad.requires_grad) for grad in grads if grad is not None]
+
+    same_as_torch(scenario)
+
+
+def test_the_profiler_sees_zero_grad():
+    optimizer = AdamW([with_grad(torch.ones(3), torch.ones(3))])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.zero_grad()
+    assert "Optimizer.zero_grad#AdamW.zero_grad" in [event.name for event in profile.events()]
+
+
+def test_a_wrapper_that_inherits_from_the_class_sees_the_norm():
+    """Lightning and Fabric wrap an optimizer in this way."""
+    optimizer = AdamW([with_grad(torch.ones(4), torch.ones(4))], max_grad_norm=1.0)
+    members = {"__init__": lambda _: None, "__getattr__": lambda _, name: getattr(optimizer, name)}
+    wrapper = type("Wrapper", (AdamW,), members)()
+    assert wrapper.grad_norm is None
+    wrapper.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert wrapper.grad_norm == 2
+
+
+@pytest.mark.parametrize("package", ["deepspeed", "torchao"])
+def test_clipping_is_refused_whatever_a_wrappers_module_is_called(package, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, types.ModuleType(package))
+    optimizer = AdamW([with_grad(torch.ones(4), torch.ones(4))], max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="joint norm"):
+        exec("optimizer.step()", {"__name__": f"{package}.renamed", "optimizer": optimizer})
+
+
+def test_torch_may_rename_its_private_names():
+    code = """
+        import inspect, sys, torch
+        from torch.optim import Optimizer
+        module = sys.modules[Optimizer.__module__]
+
+        def rename(old):
+            vars(module)[old + "_2"] = vars(module).pop(old)
+            functions = [*vars(module).values(), Optimizer.profile_hook_step]
+            for function in filter(inspect.isfunction, functions):
+                function.__code__ = renamed(function.__code__, old)
+
+        def renamed(code, old):
+            names = [name + "_2" * (name == old) for name in code.co_names]
+            inner = [renamed(it, old) if inspect.iscode(it) else it for it in code.co_consts]
+            return code.replace(co_names=tuple(names), co_consts=tuple(inner))
+
+        rename("_global_optimizer_pre_hooks")
+        rename("_global_optimizer_post_hooks")
+        del torch.optim._functional
+        sys.modules["torch.optim._functional"] = None
+
+        from ferrostep.torch import AdamW
+        param = torch.ones(1)
+        param.grad = torch.ones(1)
+        module.register_optimizer_step_post_hook(lambda *_: print("hooked"))
+        AdamW([param], lr=0.5, weight_decay=0).step()
+        print(param.item())
+    """
+    assert python(code).split() == ["hooked", "0.5"]

@@ -62,8 +62,8 @@ def test_another_thread_may_take_the_memory_away():
                     tensor.data = torch.ones(1 << 22)
                     time.sleep(0.002)
                     tensor.share_memory_()
-                with torch.no_grad():
-                    param.set_(torch.ones(1 << 22))
+                    with torch.no_grad():
+                        tensor.set_(torch.ones(1 << 22))
 
         sys.setswitchinterval(1e-4)
         thread = threading.Thread(target=meddle)

@@ -1,6 +1,7 @@
 """AdamW for NumPy arrays."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack, cast
 
@@ -26,9 +27,9 @@ _STATE_TYPES = {
 _STATE_CODES = {name: code for code, name in _STATE_TYPES.items()} | {"int8": "I8", "uint8": "U8"}
 
 Moments: TypeAlias = Literal["full", "bf16", "8bit"]
-Params: TypeAlias = NDArray[Any] | Mapping[str, NDArray[Any]] | Iterable[NDArray[Any]]
+Params: TypeAlias = NDArray[Any] | Mapping[Any, "Params | None"] | Iterable["Params | None"]
 Gradient: TypeAlias = NDArray[Any] | np.floating[Any] | Rows | None
-Gradients: TypeAlias = Gradient | Mapping[str, Gradient] | Sequence["Gradients"]
+Gradients: TypeAlias = Gradient | Mapping[Any, "Gradients"] | Sequence["Gradients"]
 
 
 class Numbers(TypedDict, total=False):
@@ -112,8 +113,9 @@ class AdamW:
         p = p*(1 - lr*wd) - lr * (m/(1 - beta1**t)) / (sqrt(v/(1 - beta2**t)) + eps)
 
     Args:
-        params: An array, a list of arrays or a dict of named arrays. Or a list of groups: dicts
-            with those under "params", and any settings of their own.
+        params: An array, or any nesting of dicts, lists and tuples of arrays. Or a list of groups:
+            dicts with those under "params", and any settings of their own. An array that you later
+            put in an entry's place is trained in its stead.
         config: The settings, by default `TrainingConfig()`, whose weight decay is 1e-4.
         max_grad_norm: Scale all gradients so that their joint norm is at most this.
         check_finite: Raise `FloatingPointError` on a NaN or infinite gradient.
@@ -135,7 +137,17 @@ class AdamW:
     """
 
     # Without a dict, `opt.lr = ...` is an error and not a setting that is silently ignored.
-    __slots__ = ("__weakref__", "_config", "_engine", "_flatten", "_is_grouped", "_trees")
+    __slots__ = (
+        "__weakref__",
+        "_config",
+        "_engine",
+        "_flatten",
+        "_groups",
+        "_is_grouped",
+        "_is_list",
+        "_links",
+        "_trees",
+    )
 
     def __init__(
         self,
@@ -153,7 +165,7 @@ class AdamW:
     ) -> None:
         self._config = resolve(TrainingConfig, "config", config, **config_fields)
         self._is_grouped = isinstance(params, list | tuple) and any(
-            isinstance(item, Mapping) for item in params
+            isinstance(item, Mapping) and "params" in item for item in params
         )
         groups: Any = params if self._is_grouped else [{"params": params}]
         for group in groups:
@@ -175,17 +187,36 @@ class AdamW:
             "max_grad_norm": max_grad_norm,
             "check_finite": check_finite,
         }
-        self._start([Tree(group["params"]) for group in groups], options)
+        self._start(groups, options)
 
-    def _start(self, trees: list[Tree], options: dict[str, Any]) -> None:
-        self._trees = trees
-        self._flatten = (Forest(trees) if self._is_grouped else trees[0]).flatten
+    def _start(self, groups: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> None:
+        self._groups = list(groups)
+        self._watch(trees := [Tree(group["params"]) for group in groups])
         entries = [
-            (array, tree.names[at] if tree.names else None, group)
+            (array, name, group)
             for group, tree in enumerate(trees)
-            for at, array in enumerate(tree.arrays)
+            for array, name in zip(tree.arrays, tree.names(group), strict=True)
         ]
+        names = Counter(name for _, name, _ in entries if name is not None)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"the parameter name {repeated[0]!r} appears twice")
+        only = None if self._is_grouped else trees[0]
+        self._is_list = only and only.is_flat and not (only.is_dict or only.is_single)
         self._engine = _core.Optimizer(entries, options)
+
+    def _watch(self, trees: list[Tree]) -> None:
+        links = [link for tree in trees for link in tree.links]
+        if self._is_grouped:
+            links += [(group, "params", group["params"]) for group in self._groups]
+        self._trees, self._links = trees, _core.Links(links) if links else None
+        self._flatten = (Forest(trees) if self._is_grouped else trees[0]).flatten
+
+    def _follow(self) -> None:
+        """Takes over the arrays that the program has put in the place of others."""
+        pairs = zip(self._trees, self._groups, strict=True)
+        trees = [tree.followed(group.get("params", {})) for tree, group in pairs]
+        self._engine.set_params([array for tree in trees for array in tree.arrays])
+        self._watch(trees)
 
     def step(self, grads: Gradients) -> float | None:
         """Update the parameters. A step that raises has changed nothing.
@@ -194,8 +225,13 @@ class AdamW:
         `Rows` is a sparse gradient. With `max_grad_norm`, it returns the gradients' norm before
         clipping.
         """
-        if type(grads) is np.ndarray and self._trees[0].is_single:
-            return self._engine.step([grads])
+        if self._links is None:
+            if type(grads) is np.ndarray:
+                return self._engine.step([grads])
+        elif not self._links.are_intact():
+            self._follow()
+        if type(grads) is list and self._is_list:
+            return self._engine.step(grads)
         return self._engine.step(self._flatten(grads))
 
     learning_rate: float = _setting("learning_rate")
@@ -232,8 +268,8 @@ class AdamW:
     @property
     def params(self) -> Any:
         """The arrays being optimized, arranged as given; with groups, one entry for each."""
-        rebuilt = [tree.rebuilt() for tree in self._trees]
-        return rebuilt if self._is_grouped else rebuilt[0]
+        roots = [t.root if isinstance(t.root, dict | list) else t.copy for t in self._trees]
+        return roots if self._is_grouped else roots[0]
 
     @property
     def steps(self) -> int:
@@ -307,7 +343,7 @@ class AdamW:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "params": [tree.rebuilt() for tree in self._trees],
+            "params": [tree.to_pickle() for tree in self._trees],
             "is_grouped": self._is_grouped,
             "config": self._config,
             "state": self.state_dict(),
@@ -317,7 +353,9 @@ class AdamW:
         self._is_grouped, self._config = saved["is_grouped"], saved["config"]
         options = saved["state"]["options"]
         groups = [{"lazy": False, **group} for group in options["groups"]]  # Version 1 lacks it.
-        self._start([Tree(params) for params in saved["params"]], {**options, "groups": groups})
+        self._start(
+            [{"params": params} for params in saved["params"]], {**options, "groups": groups}
+        )
         self.load_state_dict(saved["state"])
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What the three torch classes share: the step, and loading state."""
+"""What the three torch classes share: the step, `zero_grad`, and saving and loading state."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._core import StateLayout, TorchKernel
-from . import fallback, norm, state, tensors, wrappers
-from .hooks import hooked_on_demand
+from . import fallback, norm, state, templates, tensors, wrappers
+from .hooks import hooked_on_demand, is_profiled
 from .state import Format, State
 from .threads import openmp_entry_points
 
@@ -41,8 +41,9 @@ class _Detours:
 class KernelOptimizer(torch.optim.Optimizer):
     """Steps a torch optimizer's groups and state with ferrostep's kernel."""
 
+    # Lightning's wrappers inherit from this class, so a value here would hide the optimizer's own.
     #: With `max_grad_norm`, the last step's joint norm before clipping.
-    grad_norm: float | None = None
+    grad_norm: float | None
 
     _is_sparse_adam: ClassVar[bool] = False
 
@@ -53,16 +54,21 @@ class KernelOptimizer(torch.optim.Optimizer):
             for name, value in own_options.items()
             if value is not None and value is not False
         }
+        self._start_kernel()
+
+    def _start_kernel(self) -> None:
         self._kernel = TorchKernel(openmp_entry_points(), self._is_sparse_adam)
         self._zero = wrappers.enclosing_zero_optimizer()
+        self._is_clipping_checked = False
+        self.grad_norm = None
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
-        if "_kernel" not in self.__dict__:
-            self._kernel, self._zero = (
-                TorchKernel(openmp_entry_points(), self._is_sparse_adam),
-                None,
-            )
+        if not hasattr(self, "_kernel"):
+            self._start_kernel()
+            for param, saved_state in self.state.items():
+                if isinstance(param, Tensor):
+                    self.state[param] = state.legible(self._kernel, param, saved_state)
 
     def _settings(self, group: Group) -> Mapping[str, Any]:
         """Frameworks write groups directly, and leave out the keys that they do not know."""
@@ -81,7 +87,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         )
 
     def _check_own_options(self, group: Group) -> None:
-        if group.get("state_version", 1) > _STATE_VERSION:
+        if (group.get("state_version") or 1) > _STATE_VERSION:
             raise ValueError(
                 f"the state has version {group['state_version']}, from a newer ferrostep"
             )
@@ -124,27 +130,66 @@ class KernelOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        # GradScaler sets these two where it leaves the unscaling to the step.
+        if getattr(self, "found_inf", None):
+            return loss
+        grad_scale = getattr(self, "grad_scale", None)
+        loss_scale = 1.0 if grad_scale is None else float(grad_scale)
         limit, known_norm = self._norm_limit(), None
         if limit is not None:
-            wrappers.check_clipping(self.param_groups)
+            if not self._is_clipping_checked:
+                self._check_clipping()
             # Under ZeroRedundancyOptimizer, DDP has given every rank every gradient.
             if owner := self._zero and self._zero():
                 known_norm = self._joint_norm(owner.param_groups)
         unusual, changed, found_norm = self._kernel.step(
-            self.param_groups, self.defaults, self.state, {}, limit, known_norm
+            self.param_groups, self.defaults, self.state, {}, limit, known_norm, loss_scale
         )
         if unusual:
-            changed, found_norm = self._step_with_detours(unusual, limit, known_norm)
+            # A wrapper that comes after the first step brings parameters of its own.
+            if limit is not None:
+                self._check_clipping()
+            changed, found_norm = self._step_with_detours(unusual, limit, known_norm, loss_scale)
         self.grad_norm = found_norm
         # So that autograd notices a graph that was built from the old values.
         torch.autograd.graph.increment_version(changed)
+        if grad_scale is not None:
+            # torch's fused step leaves the gradients unscaled.
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        param.grad.detach().div_(loss_scale)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, as torch does. Its wrappers only run when something needs them."""
+        if is_profiled() or torch.compiler.is_compiling():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                if (grad := param.grad) is None:
+                    continue
+                if set_to_none:
+                    param.grad = None
+                elif grad.is_cpu and not grad.requires_grad:
+                    grad.zero_()
+                else:
+                    # torch detaches such a gradient first, and clears those on a GPU in batches.
+                    return super().zero_grad(set_to_none)
+
+    def _check_clipping(self) -> None:
+        wrappers.check_clipping(self.param_groups)
+        self._is_clipping_checked = True
 
     def _joint_norm(self, groups: list[Group]) -> float:
         return norm.joint_norm(self._kernel, (p for group in groups for p in group["params"]))
 
     def _step_with_detours(
-        self, unusual: list[tuple[int, Tensor, Group]], limit: float | None, known: float | None
+        self,
+        unusual: list[tuple[int, Tensor, Group]],
+        limit: float | None,
+        known: float | None,
+        loss_scale: float,
     ) -> tuple[list[Tensor], float | None]:
         groups, detours = self.param_groups, _Detours()
         formats = {id(group): self._format(group) for group in groups}
@@ -162,7 +207,7 @@ class KernelOptimizer(torch.optim.Optimizer):
                 if limit is not None and known is None and detours.is_partial:
                     known = self._joint_norm(groups)
                 unusual, changed, found = self._kernel.step(
-                    groups, self.defaults, self.state, detours.stand_ins, limit, known
+                    groups, self.defaults, self.state, detours.stand_ins, limit, known, loss_scale
                 )
         except Exception:
             for param in detours.fresh:
@@ -174,8 +219,8 @@ class KernelOptimizer(torch.optim.Optimizer):
             tensors.local(param).detach().copy_(stepped)
         for group in groups:
             if entries := detours.for_torch.get(id(group)):
-                scale = TorchKernel.clip_scale(limit, found)
-                fallback.step(entries, self._settings(group), formats[id(group)], scale)
+                clip = TorchKernel.clip_scale(limit, found)
+                fallback.step(entries, self._settings(group), formats[id(group)], clip, loss_scale)
         return changed, found
 
     def _stand_in(
@@ -205,6 +250,7 @@ class KernelOptimizer(torch.optim.Optimizer):
                 f"but its gradient as {grad.placements}"
             )
         if not state.fits(param, saved, format):
+            saved = state.grown(self._kernel, param, saved, format)
             saved = self._keep(param, state.converted(self._kernel, param, saved, format), detours)
         values, rows = tensors.local(param), None
         if tensors.is_lazy_view(values):
@@ -223,10 +269,20 @@ class KernelOptimizer(torch.optim.Optimizer):
         kept: State = self.state.setdefault(param, {})
         if not kept:
             detours.fresh.append(param)
+        if not isinstance(kept, type(new)):
+            kept = self.state[param] = new
         kept.update(new)
         for name in kept.keys() - new.keys():
             del kept[name]
         return kept
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the state, in plain dicts."""
+        saved = super().state_dict()
+        for key, kept in saved.get("state", {}).items():
+            if isinstance(kept, state.CodedState):
+                saved["state"][key] = dict(kept)
+        return templates.template(saved) if wrappers.is_asked_for_template() else saved
 
     def _loaded_group(self, ours: Group, theirs: Group) -> Group:
         group = {name: value for name, value in theirs.items() if name not in ("moments", "lazy")}
@@ -264,8 +320,9 @@ class KernelOptimizer(torch.optim.Optimizer):
                 for param, key in zip(ours["params"], theirs["params"], strict=True):
                     if not rest.get(key):
                         continue
+                    rest[key] = templates.filled_in(rest[key], self.state.get(param, {}))
                     if tensors.suits_kernel(param) and not groups[-1].get("differentiable"):
-                        loaded[param] = state.converted(self._kernel, param, rest.pop(key), format)
+                        loaded[param] = state.loaded(self._kernel, param, rest.pop(key), format)
                     else:
                         rest[key] = state.decoded(self._kernel, param, rest[key])
             return {**saved, "state": rest, "param_groups": groups}

@@ -3,15 +3,15 @@
 That is a parameter on another device, a tensor subclass, or a setting such as `differentiable`.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import _functional
 from torch.optim.adam import adam
 
-from .state import Format, State
+from .state import TORCHS_ARRAYS, Format, State
 from .tensors import as_coo, as_rows
 
 
@@ -21,8 +21,8 @@ class Entry(NamedTuple):
     state: State
 
 
-def _moment_names(amsgrad: bool) -> list[str]:
-    return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + amsgrad]
+def _moment_names(amsgrad: bool) -> tuple[str, ...]:
+    return TORCHS_ARRAYS[: 2 + amsgrad]
 
 
 def conformed(param: Tensor, saved: State, group: Mapping[str, Any], format: Format) -> State:
@@ -48,7 +48,7 @@ def conformed(param: Tensor, saved: State, group: Mapping[str, Any], format: For
     return state
 
 
-def _adam(entries: list[Entry], group: Mapping[str, Any]) -> None:
+def _adam(entries: list[Entry], group: Mapping[str, Any], grad_scale: Tensor | None = None) -> None:
     def column(name: str) -> list[Tensor]:
         return [entry.state[name] for entry in entries]
 
@@ -61,6 +61,7 @@ def _adam(entries: list[Entry], group: Mapping[str, Any]) -> None:
         column("exp_avg_sq"),
         column("max_exp_avg_sq") if group["amsgrad"] else [],
         column("step"),
+        grad_scale=grad_scale,
         has_complex=any(entry.param.is_complex() for entry in entries),
         beta1=group["betas"][0],
         beta2=group["betas"][1],
@@ -80,26 +81,27 @@ def _lazy_adam(entry: Entry, group: Mapping[str, Any]) -> None:
 
 
 def _sparse_adam(entry: Entry, group: Mapping[str, Any]) -> None:
+    """torch's own class steps it, without the wrapper that would run the global hooks again."""
     param, grad, state = entry
-    _functional.sparse_adam(
-        [param],
-        [grad],
-        [state["exp_avg"]],
-        [state["exp_avg_sq"]],
-        [state["step"] + 1],
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        **{name: group[name] for name in ("lr", "eps", "maximize")},
-    )
-    state["step"] += 1
+    alias = param.detach()
+    alias.grad = grad
+    optimizer = torch.optim.SparseAdam([alias])
+    optimizer.param_groups[0].update({name: group[name] for name in optimizer.defaults})
+    optimizer.state[alias] = state
+    inspect.unwrap(torch.optim.SparseAdam.step)(optimizer)
 
 
-def step(entries: list[Entry], group: Mapping[str, Any], format: Format, scale: float) -> None:
-    """One group's update, with gradients multiplied by `scale`."""
+def step(
+    entries: list[Entry], group: Mapping[str, Any], format: Format, clip: float, loss_scale: float
+) -> None:
+    """One group's update, with gradients multiplied by `clip` and divided by `loss_scale`."""
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
-        dense = []
+        # The fused step divides in float32, where float16 gradients do not underflow. It writes the
+        # result back, so it gets copies.
+        is_fused = loss_scale != 1 and group.get("fused") and not format.lazy
+        scale, dense = clip if is_fused else clip / loss_scale, []
         for param, grad, state in entries:
-            grad = grad if scale == 1 else grad * scale
+            grad = grad * scale if is_fused or scale != 1 else grad
             if grad.layout is torch.strided or param.layout is not torch.strided:
                 dense.append(Entry(param, grad, state))
             elif format.count_dtype is None:
@@ -109,4 +111,4 @@ def step(entries: list[Entry], group: Mapping[str, Any], format: Format, scale: 
             else:
                 dense.append(Entry(param, grad.to_dense(), state))
         if dense:
-            _adam(dense, group)
+            _adam(dense, group, torch.tensor(loss_scale, dtype=torch.float32) if is_fused else None)

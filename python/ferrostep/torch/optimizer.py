@@ -1,11 +1,15 @@
 """Stand-ins for torch's `AdamW`, `Adam` and `SparseAdam`."""
 
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from ..optimizer import Moments
 from .base import KernelOptimizer
+
+ParamsT: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 
 class Adam(KernelOptimizer, torch.optim.Adam):
@@ -59,8 +63,19 @@ class Adam(KernelOptimizer, torch.optim.Adam):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        # torch's fused step unscales gradients itself. Ours leaves that to GradScaler.
-        self._step_supports_amp_scaling = False
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves the unscaling to the step, as it does with torch's fused one.
+
+        Lightning then refuses to clip, so it is only for float16, which GradScaler cannot unscale.
+        """
+        params = (param for group in self.param_groups for param in group["params"])
+        return bool(self.defaults.get("fused")) and any(p.dtype is torch.float16 for p in params)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructor sets it."""
 
 
 class AdamW(Adam, torch.optim.AdamW):

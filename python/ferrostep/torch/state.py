@@ -1,11 +1,10 @@
 """Allocates a parameter's state as torch tensors. The core says which arrays, and fills them."""
 
 import functools
-import itertools
-from collections.abc import Mapping
+from collections.abc import Sequence
+from operator import le
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +14,11 @@ from .tensors import is_dtensor, is_lazy_view, is_plain, local, plain, readable
 State: TypeAlias = dict[str, Any]
 
 ARRAYS = frozenset(StateLayout.names())
-# torch fills fewer values than this on one thread.
-_LARGE = 2**15
-# Large arrays at the same offset in their pages would compete for cache sets.
-_STAGGERS = itertools.cycle([1088, 2176, 3264])
+MOMENTS = ("exp_avg", "exp_avg_sq")
+TORCHS_ARRAYS = (*MOMENTS, "max_exp_avg_sq")
+MASTERS = ("master", "master_residual")
+# How many 8-bit moments share a grid.
+_BLOCK = 256
 
 
 class Format(NamedTuple):
@@ -42,6 +42,8 @@ class _Array(NamedTuple):
 
 class _Plan(NamedTuple):
     layout: StateLayout
+    #: The parameter's, with a complex value as two.
+    shape: torch.Size
     arrays: list[_Array]
     count_dtypes: tuple[torch.dtype, ...]
 
@@ -62,9 +64,11 @@ def _plan(dtype: torch.dtype, shape: torch.Size, format: Format) -> _Plan:
         elif dtype.is_complex:
             size = real_shape
         arrays.append(_Array(name, kind, size, is_blockwise))
+    counts: tuple[torch.dtype, ...]
     counts = () if format.count_dtype is None else (format.count_dtype, torch.float32)
     is_exact = layout.needs_exact_count() and counts
-    return _Plan(layout, arrays, (torch.float64,) if is_exact else (*counts, torch.float64))
+    counts = (torch.float64,) if is_exact else (*counts, torch.float64)
+    return _Plan(layout, real_shape, arrays, counts)
 
 
 def _plan_for(param: Tensor, format: Format) -> _Plan:
@@ -79,15 +83,7 @@ def _allocated(param: Tensor, array: _Array) -> Tensor:
     """Uninitialized, and laid out in the order in which the kernel goes through it."""
     if array.shape is not None or (array.is_blockwise and not param.is_contiguous()):
         return torch.empty(array.shape or param.shape, dtype=array.dtype, device="cpu")
-    if param.numel() < _LARGE or is_dtensor(param):
-        return torch.empty_like(param, dtype=array.dtype)
-    strides = (param if param.is_contiguous() else torch.empty_like(param, device="meta")).stride()
-    # NumPy asks for huge pages, and torch does not.
-    size, stagger = param.numel() * array.dtype.itemsize, next(_STAGGERS)
-    memory = np.empty(size + 64 + stagger, np.uint8)
-    start = -memory.__array_interface__["data"][0] % 64 + stagger
-    flat = torch.frombuffer(memory.data, dtype=array.dtype, count=param.numel(), offset=start)
-    return flat.as_strided(param.shape, strides)
+    return torch.empty_like(param, dtype=array.dtype)
 
 
 def _count(step: Any, format: Format, plan: _Plan) -> Any:
@@ -102,8 +98,8 @@ def fresh(kernel: TorchKernel, param: Tensor, format: Format) -> State:
     state = {"step": _count(0, format, plan)}
     for array in plan.arrays:
         state[array.name] = _allocated(param, array)
-    kernel.fill_state(plan.layout, plain_state(state, param), None)
-    return state
+    kernel.fill_state(plan.layout, plain_state(state, param), None, None)
+    return legible(kernel, param, state)
 
 
 def plain_state(state: State, param: Tensor) -> State:
@@ -135,35 +131,136 @@ def fits(param: Tensor, state: State, format: Format) -> bool:
     )
 
 
-def converted(
-    kernel: TorchKernel, param: Tensor, saved: Mapping[str, Any], format: Format
-) -> State:
+def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut off, or padded with zeros, at the end of each dimension."""
+    resized = tensor.new_zeros(shape)
+    if tensor.ndim == len(shape):
+        common = tuple(map(slice, map(min, tensor.shape, shape)))
+        resized[common] = tensor[common]
+    return resized
+
+
+def _own_part(tensor: Any, param: Any) -> Tensor:
+    """An array of a saved state, as plain values on the CPU for this rank's shard of `param`."""
+    if is_dtensor(param) and is_dtensor(tensor):
+        tensor = tensor.redistribute(placements=param.placements)
+    elif is_dtensor(param) and tensor.shape == param.shape:
+        from torch.distributed.tensor import distribute_tensor
+
+        tensor = distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
+    return readable(local(tensor).cpu())
+
+
+def converted(kernel: TorchKernel, param: Tensor, saved: State, format: Format) -> State:
     """A copy of `saved`, which may be of any format or version, in the one asked for."""
     if "step" not in saved:
         raise ValueError("this is not Adam's state: step is missing")
-    plan, arrays = _plan_for(param, format), {}
     for name in ARRAYS.intersection(saved):
-        tensor = saved[name]
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if is_dtensor(tensor) and is_dtensor(param):
-            tensor = tensor.redistribute(placements=param.placements)  # type: ignore[attr-defined]
-        arrays[name] = readable(local(tensor).cpu())
+        if not isinstance(saved[name], Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(saved[name]).__name__}")
+    if is_dtensor(param):
+        saved = _without_codes(kernel, saved, param.shape, param.dtype)
+    plan = _plan_for(param, format)
+    arrays = {name: _own_part(saved[name], param) for name in ARRAYS.intersection(saved)}
+    # A program that resizes a parameter knows only of torch's arrays.
+    for name in arrays.keys() & MASTERS:
+        if arrays[name].shape != plan.shape:
+            arrays[name] = _resized(arrays[name], plan.shape)
+    # An offloaded parameter may have no memory while its optimizer loads.
+    is_needed = "master_residual" in arrays and local(param).untyped_storage().nbytes()
     state = {name: value for name, value in saved.items() if name not in ARRAYS}
     state["step"] = _count(saved["step"], format, plan)
     state.update({array.name: _allocated(param, array) for array in plan.arrays})
-    kernel.fill_state(plan.layout, plain_state(state, param), arrays)
+    values = readable(param) if is_needed else None
+    kernel.fill_state(plan.layout, plain_state(state, param), arrays, values)
+    return legible(kernel, param, state)
+
+
+def loaded(kernel: TorchKernel, param: Tensor, saved: State, format: Format) -> State:
+    """As `converted`, for a parameter whose own values may be loaded later.
+
+    A master value is the parameter's plus the residual. So the residual stays until the next step,
+    which adds the two again.
+    """
+    state = converted(kernel, param, saved, format)
+    if "master" in state and "master_residual" in saved:
+        compact = converted(kernel, param, saved, format._replace(moments="bf16", amsgrad=False))
+        state["master_residual"] = compact["master_residual"]
+    return state
+
+
+def _without_codes(
+    kernel: TorchKernel, saved: State, shape: Sequence[int], dtype: torch.dtype
+) -> State:
+    """`saved`, for a parameter of this shape and type, with any 8-bit moments made full."""
+    codes = ARRAYS.intersection(saved) - {*TORCHS_ARRAYS, *MASTERS}
+    state = {name: value for name, value in saved.items() if name not in codes}
+    if codes and not state.keys() >= {*MOMENTS}:
+        like = torch.empty(shape, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+        coded = {name: saved[name] for name in codes} | {"step": 0}
+        full = converted(kernel, like, coded, Format(None, False, False, None))
+        state = {name: full[name] for name in MOMENTS} | state
     return state
 
 
 def decoded(kernel: TorchKernel, param: Tensor, saved: State) -> State:
     """`saved` with only the arrays that torch's own optimizers have."""
-    own = ARRAYS.intersection(saved) - {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
-    if not own:
+    if ARRAYS.intersection(saved).issubset(TORCHS_ARRAYS):
         return saved
-    like = torch.empty(local(param).shape, dtype=param.dtype, device="cpu")
-    if not {"exp_avg", "exp_avg_sq"} <= saved.keys():
-        format = Format(None, "max_exp_avg_sq" in saved, False, torch.float32)
-        saved = {**converted(kernel, like, saved, format), "step": saved["step"]}
-        return decoded(kernel, param, saved)
-    return {name: value for name, value in saved.items() if name not in own}
+    state = _without_codes(kernel, saved, param.shape, param.dtype)
+    return {name: value for name, value in state.items() if name not in MASTERS}
+
+
+def _coded_shape(state: State, dtype: torch.dtype) -> torch.Size:
+    """The shape that the parameter had when its moments were coded."""
+    shape: torch.Size = state["moment_codes"].shape
+    return shape[:-1] if dtype.is_complex else shape
+
+
+def grown(kernel: TorchKernel, param: Tensor, state: State, format: Format) -> State:
+    """`state`, with 8-bit moments of zero for the values that were added to `param`'s end."""
+    if not state.keys() >= {"moment_codes", "block_grids"} or state.keys() >= {*MOMENTS}:
+        return state
+    shape, grids = _coded_shape(state, param.dtype), state["block_grids"]
+    if shape == param.shape:
+        # The program may have added zeros to every array that had the parameter's shape.
+        wanted = _plan_for(param, format._replace(moments="8bit")).arrays[1].shape or grids.shape
+        codes = state["moment_codes"].reshape(wanted[0], -1) if param.numel() else grids
+        rest = (codes[len(grids) :], codes[:, _BLOCK * grids.shape[-1] :])
+        is_padded = all(map(le, grids.shape, wanted)) and not any(part.any() for part in rest)
+        return state | {"block_grids": _resized(grids, wanted)} if is_padded else state
+    if len(shape) != param.ndim or not all(map(le, shape, param.shape)):
+        raise ValueError(
+            f"the parameter has shape {tuple(param.shape)} but its moments have shape "
+            f"{tuple(shape)}; assign the ones to keep to exp_avg and exp_avg_sq in its state"
+        )
+    full = _without_codes(kernel, state, shape, param.dtype)
+    return full | {name: _resized(full[name], param.shape) for name in MOMENTS if name not in state}
+
+
+class CodedState(dict[str, Any]):
+    """A state with 8-bit moments, in which a program still finds `exp_avg` and `exp_avg_sq`.
+
+    A moment is decoded when it is asked for. It is coded again, with any changes, by the next step.
+    """
+
+    kernel: TorchKernel
+    dtype: torch.dtype
+
+    def __missing__(self, name: str) -> Any:
+        if name not in MOMENTS or "moment_codes" not in self:
+            raise KeyError(name)
+        full = _without_codes(self.kernel, self, _coded_shape(self, self.dtype), self.dtype)
+        return self.setdefault(name, full[name])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def legible(kernel: TorchKernel, param: Tensor, state: State) -> State:
+    """`state`, in a dict that has torch's moments whatever their format."""
+    if "moment_codes" not in state:
+        return state
+    coded = CodedState(state)
+    coded.kernel, coded.dtype = kernel, param.dtype
+    return coded

@@ -1,9 +1,10 @@
 """Finds torch's worker threads."""
 
-import ctypes
 import functools
 
 import torch
+
+from .native import addresses
 
 
 @functools.cache
@@ -11,11 +12,5 @@ def openmp_entry_points() -> tuple[int, int] | None:
     """torch's workers keep spinning after its own work, so the step borrows them where it can."""
     if not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
         return None
-    library = ctypes.CDLL(torch._C.__file__)
-    if not hasattr(library, "GOMP_parallel"):
-        return None
-    parallel, number = (
-        ctypes.cast(f, ctypes.c_void_p).value or 0
-        for f in (library.GOMP_parallel, library.omp_get_thread_num)
-    )
-    return parallel, number
+    found = addresses("GOMP_parallel", "omp_get_thread_num")
+    return None if found is None else (found[0], found[1])

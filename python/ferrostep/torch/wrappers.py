@@ -1,6 +1,7 @@
-"""Notices wrappers that show the optimizer only a part of the model, which clipping must know.
+"""Notices the frameworks whose calls the optimizer must treat in a way of their own.
 
-They pass no sign of themselves, so the call stack is the one way to learn of them.
+They pass no sign of themselves, so the call stack is the one way to learn of them. It is searched
+only for top-level packages and public names, so that their inner modules may move.
 """
 
 import inspect
@@ -10,26 +11,35 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_ZERO_REDUNDANCY = "torch.distributed.optim.zero_redundancy_optimizer"
-_TORCHAO = "torchao.optim.cpu_offload"
-_DEEPSPEED = ("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer")
 
-
-def _callers(modules: str | tuple[str, ...]) -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _callers(package: str) -> Iterator[FrameType]:
+    """The package's frames, from the innermost outward."""
+    frame = inspect.currentframe() if package in sys.modules else None
     while frame:
-        if frame.f_globals.get("__name__", "").startswith(modules):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] == package:
             yield frame
         frame = frame.f_back
 
 
 def enclosing_zero_optimizer() -> "weakref.ref[Any] | None":
     """The `ZeroRedundancyOptimizer` that is building this optimizer, if one is."""
-    if _ZERO_REDUNDANCY in sys.modules:
-        for frame in _callers(_ZERO_REDUNDANCY):
-            if hasattr(owner := frame.f_locals.get("self"), "param_groups"):
+    if kind := getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None):
+        for frame in _callers("torch"):
+            if isinstance(owner := frame.f_locals.get("self"), kind):
                 return weakref.ref(owner)
     return None
+
+
+def is_asked_for_template() -> bool:
+    """Whether `torch.distributed.checkpoint` wants a state dict in order to load another."""
+    if module := sys.modules.get("torch.distributed.checkpoint.state_dict"):
+        loaders = (module.set_state_dict, module.set_optimizer_state_dict)
+        codes = [inspect.unwrap(loader).__code__ for loader in loaders]
+        for frame in _callers("torch"):
+            # Inside `load_state_dict`, it is a user's hook that asks.
+            if frame.f_code in codes or frame.f_code.co_name == "load_state_dict":
+                return frame.f_code in codes
+    return False
 
 
 def _refuse(wrapper: str, remedy: str) -> None:
@@ -41,14 +51,16 @@ def _refuse(wrapper: str, remedy: str) -> None:
 
 def check_clipping(groups: list[dict[str, Any]]) -> None:
     """Refuses `max_grad_norm` under a wrapper whose other gradients are out of reach."""
-    if "deepspeed" in sys.modules and any(_callers(_DEEPSPEED)):
-        _refuse("DeepSpeed", 'set "gradient_clipping" in DeepSpeed\'s config')
-    if _TORCHAO in sys.modules and any(_callers(_TORCHAO)):
+    if caller := next(_callers("deepspeed"), None):
+        # Only the plain engine, with no optimizer of its own between, shows every gradient.
+        engine = getattr(sys.modules["deepspeed"], "DeepSpeedEngine", None)
+        if type(caller.f_locals.get("self")) is not engine:
+            _refuse("DeepSpeed", 'set "gradient_clipping" in DeepSpeed\'s config')
+    if any(_callers("torchao")):
         _refuse("CPUOffloadOptimizer", "train without clipping, as that wrapper requires")
-    # One parameter of each group is enough, since FSDP flattens all or none of a model.
     if "torch.distributed.fsdp" in sys.modules and any(
         hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
         for group in groups
-        for param in group["params"][:1]
+        for param in group["params"]
     ):
         _refuse("FullyShardedDataParallel", "call the wrapper's clip_grad_norm_")

@@ -1,6 +1,6 @@
 //! Errors in both directions, and Ctrl-C.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ferrostep_core::{Error, Poll};
@@ -8,7 +8,6 @@ use pyo3::exceptions::{
     PyFloatingPointError, PyMemoryError, PyOSError, PyRuntimeError, PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 
 pub fn to_python(error: Error) -> PyErr {
     match error {
@@ -86,11 +85,4 @@ pub fn interruptibly<T: Send>(
 /// Releases the GIL only for long work: getting it back from a busy thread takes milliseconds.
 pub fn detach_if<T: Send>(py: Python, is_long: bool, work: impl FnOnce() -> T + Send) -> T {
     if is_long { py.detach(work) } else { work() }
-}
-
-/// Waits for its turn without holding the GIL.
-pub fn lock<'a, T>(py: Python, mutex: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T>> {
-    mutex
-        .lock_py_attached(py)
-        .map_err(|_| PyRuntimeError::new_err("an earlier call failed inside ferrostep"))
 }

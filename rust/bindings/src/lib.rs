@@ -5,6 +5,7 @@ mod arrays;
 mod dlpack;
 mod errors;
 mod examples;
+mod locks;
 mod models;
 mod optimizer;
 mod records;
@@ -26,6 +27,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        crate::locks::watch_for_fork();
         crate::examples::register(module)?;
         crate::models::register(module)?;
         crate::optimizer::register(module)

@@ -3,7 +3,7 @@
 //! Learning works on a copy and publishes it whole, so a reader never waits for it and never sees it
 //! half done.
 
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, MutexGuard, TryLockError};
 use std::thread::{self, ThreadId};
 
 use ferrostep_core::data::ExampleSet;
@@ -13,16 +13,18 @@ use ferrostep_core::storage::Archive;
 use ferrostep_core::train::Learner;
 use ferrostep_core::{Error, Poll, Result};
 
+use crate::locks::{Lock, Published};
+
 const POISON: &str = "an earlier call on this model panicked";
 
 pub struct Shared {
-    current: Mutex<Arc<Model>>,
+    current: Published<Arc<Model>>,
     /// Locked during an update, and while the model that goes with it is replaced or saved.
-    learner: Mutex<Learner>,
+    learner: Lock<Learner>,
     /// The thread that is in a long update, where a signal handler may call back in.
-    updater: Mutex<Option<ThreadId>>,
+    updater: Published<Option<ThreadId>>,
     /// Locked while training. It holds the last run's `Outcome::origin`.
-    origin: Mutex<Option<String>>,
+    origin: Lock<Option<String>>,
 }
 
 fn busy(doing: &str) -> Error {
@@ -31,31 +33,29 @@ fn busy(doing: &str) -> Error {
 
 impl Shared {
     pub fn new((model, learner): (Model, Learner)) -> Self {
-        let (current, learner) = (Mutex::new(Arc::new(model)), Mutex::new(learner));
-        Self { current, learner, updater: Mutex::default(), origin: Mutex::default() }
+        let (current, learner) = (Published::new(Arc::new(model)), Lock::new(learner));
+        Self { current, learner, updater: Published::default(), origin: Lock::default() }
     }
 
     pub fn current(&self) -> Arc<Model> {
-        self.current.lock().expect(POISON).clone()
+        self.current.get()
     }
 
     fn publish(&self, model: Model) {
-        let model = Arc::new(model);
-        // The old one is freed after the lock is.
-        let _old = std::mem::replace(&mut *self.current.lock().expect(POISON), model);
+        self.current.set(Arc::new(model));
     }
 
     /// Waits for any update, so the GIL must not be held.
     fn learner(&self) -> Result<MutexGuard<'_, Learner>> {
-        if *self.updater.lock().expect(POISON) == Some(thread::current().id()) {
+        if self.updater.get() == Some(thread::current().id()) {
             return Err(busy("updated"));
         }
-        Ok(self.learner.lock().expect(POISON))
+        Ok(self.learner.usable()?.lock().expect(POISON))
     }
 
     /// The learner, if that needs no wait.
     pub fn idle_learner(&self) -> Option<MutexGuard<'_, Learner>> {
-        match self.learner.try_lock() {
+        match self.learner.usable().ok()?.try_lock() {
             Err(TryLockError::WouldBlock) => None,
             locked => Some(locked.expect(POISON)),
         }
@@ -64,13 +64,13 @@ impl Shared {
     /// Keeps other runs and updates out while the guard lives. Call it without the GIL.
     pub fn begin_training(&self) -> Result<MutexGuard<'_, Option<String>>> {
         let _no_update = self.learner()?;
-        self.origin.try_lock().map_err(|_| busy("trained"))
+        self.origin.usable()?.try_lock().map_err(|_| busy("trained"))
     }
 
     /// Training starts the updates' state afresh. Call it without the GIL.
     pub fn publish_trained(&self, model: Model) {
-        let mut learner = self.learner.lock().expect(POISON);
-        *learner = Learner::default();
+        let mut learner = self.learner.usable().map(|learner| learner.lock().expect(POISON));
+        learner.iter_mut().for_each(|learner| **learner = Learner::default());
         self.publish(model);
     }
 
@@ -82,9 +82,9 @@ impl Shared {
         poll: Poll,
     ) -> Result<Option<f64>> {
         let mut learner = self.learner()?;
-        *self.updater.lock().expect(POISON) = Some(thread::current().id());
+        self.updater.set(Some(thread::current().id()));
         let loss = self.update_with(&mut learner, data, config, poll);
-        *self.updater.lock().expect(POISON) = None;
+        self.updater.set(None);
         loss
     }
 
@@ -96,7 +96,7 @@ impl Shared {
         config: Option<&TrainingConfig>,
         poll: Poll,
     ) -> Result<Option<f64>> {
-        let mut origin = self.origin.try_lock().map_err(|_| busy("trained"))?;
+        let mut origin = self.origin.usable()?.try_lock().map_err(|_| busy("trained"))?;
         Ok(learner.update(&self.current(), data, config, poll)?.map(|(model, loss)| {
             self.publish(model);
             *origin = None;

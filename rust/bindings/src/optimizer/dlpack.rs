@@ -63,7 +63,7 @@ impl Exchange {
             }
         });
         if data.is_null() && !shape.contains(&0) {
-            return Err(PyRuntimeError::new_err("the tensor has no storage"));
+            return Err(PyRuntimeError::new_err("a tensor has no storage, or that has been freed"));
         }
         let axes = shape
             .iter()

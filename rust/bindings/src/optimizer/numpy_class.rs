@@ -1,13 +1,14 @@
 //! AdamW over NumPy arrays.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
-use ferrostep_core::adamw::{AdamW, Dtype, Gradient, Parameter, Rule, Shaped, Step, View};
+use ferrostep_core::adamw::{
+    AdamW, Dtype, Gradient, Parameter, Rule, Shaped, Step, View, shape_text,
+};
 use ferrostep_core::runtime::memory;
 use ferrostep_core::storage::{self, Archive, Format, Tensor};
 use numpy::{PyArray1, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -16,7 +17,8 @@ use pyo3::types::{PyList, PyType};
 use super::options::options;
 use crate::arguments::read;
 use crate::arrays::{self, Vector};
-use crate::errors::{OrRaise, detach_if, lock};
+use crate::errors::{OrRaise, detach_if, from_python};
+use crate::locks::Lock;
 
 /// A gradient's values or None, and for `Rows` its index.
 struct Given<'py> {
@@ -53,10 +55,27 @@ impl<'py> Given<'py> {
 /// A tensor's name, safetensors dtype, shape and bytes.
 type Entry<Data> = (String, String, Vec<usize>, Data);
 
+struct Inner {
+    params: Vec<Py<PyAny>>,
+    optimizer: AdamW,
+}
+
+impl Inner {
+    /// Completes a load. It must come before the state is read or stepped.
+    #[inline]
+    fn join_masters(&mut self, py: Python, is_for_step: bool) -> PyResult<()> {
+        let view = |index: usize| {
+            let name = || Parameter::label(None, index);
+            Ok(arrays::view(self.params[index].bind(py), false, name).map_err(from_python)?.0)
+        };
+        // SAFETY: `self.params` holds the arrays.
+        unsafe { self.optimizer.join_masters(is_for_step, view) }.or_raise()
+    }
+}
+
 #[pyclass(frozen, module = "ferrostep._core")]
 pub struct Optimizer {
-    params: Vec<Py<PyAny>>,
-    inner: Mutex<AdamW>,
+    inner: Lock<Inner>,
 }
 
 #[pymethods]
@@ -80,8 +99,35 @@ impl Optimizer {
             views.push(view);
         }
         Step::check_apart(&views, &label).or_raise()?;
-        let inner = Mutex::new(AdamW::new(parameters, options(settings)?).or_raise()?);
-        Ok(Self { params: params.into_iter().map(|param| param.0.unbind()).collect(), inner })
+        let optimizer = AdamW::new(parameters, options(settings)?).or_raise()?;
+        let params = params.into_iter().map(|param| param.0.unbind()).collect();
+        Ok(Self { inner: Lock::new(Inner { params, optimizer }) })
+    }
+
+    /// Steps these arrays from now on. Each takes over the state of the one that it replaces.
+    fn set_params(&self, py: Python, mut params: Vec<Py<PyAny>>) -> PyResult<()> {
+        let inner = &mut *self.inner.lock(py)?;
+        let parameters = inner.optimizer.parameters();
+        assert_eq!(params.len(), parameters.len());
+        for (index, (array, old)) in params.iter().zip(parameters).enumerate() {
+            let label = || Parameter::label(old.name.as_deref(), index);
+            let (view, shape) = arrays::view(array.bind(py), false, label)?;
+            if (view.dtype, shape) != (old.dtype, &old.shape) {
+                let error =
+                    if shape == old.shape { PyTypeError::new_err } else { PyValueError::new_err };
+                return Err(error(format!(
+                    "{} was replaced by a {} array of shape {}, but its state is for {} and {}",
+                    label(),
+                    view.dtype.name(),
+                    shape_text(shape),
+                    old.dtype.name(),
+                    shape_text(&old.shape)
+                )));
+            }
+        }
+        // The old arrays are freed after the lock is, since that may run Python code.
+        std::mem::swap(&mut inner.params, &mut params);
+        Ok(())
     }
 
     /// `ferrostep parity` gives a `rule`, to check those of the torch classes without torch.
@@ -90,39 +136,43 @@ impl Optimizer {
         let rule = rule.map_or(Ok(Rule::AdamW), str::parse).or_raise()?;
         // Our own references keep the gradients alive while the GIL is released.
         let grads = grads.iter().map(Given::new).collect::<PyResult<Vec<_>>>()?;
-        if grads.len() != self.params.len() {
+        let inner = &mut *self.inner.lock(py)?;
+        if grads.len() != inner.params.len() {
             return Err(PyValueError::new_err(format!(
                 "there are {} gradients for {} parameters",
                 grads.len(),
-                self.params.len()
+                inner.params.len()
             )));
         }
-        let optimizer = &mut *lock(py, &self.inner)?;
-        let mut step = optimizer.begin(rule).or_raise()?;
-        for (index, (param, grad)) in self.params.iter().zip(&grads).enumerate() {
+        inner.join_masters(py, true)?;
+        let mut step = inner.optimizer.begin(rule).or_raise()?;
+        for (index, (param, grad)) in inner.params.iter().zip(&grads).enumerate() {
             if !grad.values.is_none() {
                 let (view, shape) = arrays::view(param.bind(py), true, || step.label(index))?;
                 let grad = grad.gradient(|| format!("the gradient of {}", step.label(index)))?;
                 step.add(index, Shaped { view, shape }, grad).or_raise()?;
             }
         }
-        // SAFETY: `self.params` and `grads` hold the arrays, and the parameters are writable.
+        // SAFETY: `inner.params` and `grads` hold the arrays, and the parameters are writable.
         detach_if(py, step.is_long(), || unsafe { step.finish() }).or_raise()
     }
 
     /// As JSON.
     fn options(&self, py: Python) -> PyResult<String> {
-        Ok(serde_json::to_string(lock(py, &self.inner)?.options()).expect("plain data serializes"))
+        Ok(serde_json::to_string(self.inner.lock(py)?.optimizer.options())
+            .expect("plain data serializes"))
     }
 
     fn set_options(&self, py: Python, fields: &Bound<PyAny>) -> PyResult<()> {
         let options = options(fields)?;
-        lock(py, &self.inner)?.set_options(options).or_raise()
+        self.inner.lock(py)?.optimizer.set_options(options).or_raise()
     }
 
     /// One of the five numbers of the base settings, which a loop may set at every step.
     fn setting(&self, py: Python, name: &str) -> PyResult<f64> {
-        lock(py, &self.inner)?
+        self.inner
+            .lock(py)?
+            .optimizer
             .options()
             .settings
             .clone()
@@ -133,18 +183,18 @@ impl Optimizer {
 
     fn set_setting(&self, py: Python, name: &str, value: &Bound<PyAny>) -> PyResult<()> {
         let value = read(name, value)?;
-        let mut optimizer = lock(py, &self.inner)?;
+        let optimizer = &mut self.inner.lock(py)?.optimizer;
         let mut options = optimizer.options().clone();
         *options.settings.number(name).or_raise()? = value;
         optimizer.set_options(options).or_raise()
     }
 
     fn steps(&self, py: Python) -> PyResult<u64> {
-        Ok(lock(py, &self.inner)?.steps())
+        Ok(self.inner.lock(py)?.optimizer.steps())
     }
 
     fn state_bytes(&self, py: Python) -> PyResult<usize> {
-        Ok(lock(py, &self.inner)?.state_bytes())
+        Ok(self.inner.lock(py)?.optimizer.state_bytes())
     }
 
     /// The format's version, the JSON description, and a copy of the tensors with each one's place in it.
@@ -153,8 +203,9 @@ impl Optimizer {
         &self,
         py: Python<'py>,
     ) -> PyResult<(u64, String, Vector<'py, u8>, Vec<Entry<[usize; 2]>>)> {
-        let optimizer = lock(py, &self.inner)?;
-        let Archive { format, content, tensors } = optimizer.archive();
+        let inner = &mut *self.inner.lock(py)?;
+        inner.join_masters(py, false)?;
+        let Archive { format, content, tensors } = inner.optimizer.archive();
         let (bytes, places) =
             memory::joined(tensors.values().map(|tensor| &*tensor.bytes)).or_raise()?;
         let entry = |((name, tensor), place): ((String, Tensor), _)| {
@@ -182,16 +233,17 @@ impl Optimizer {
                 Tensor::from_parts(dtype, shape, bytes).map_err(|error| error.within(name));
             archive.tensors.insert(name.clone(), tensor.or_raise()?);
         }
-        lock(py, &self.inner)?.restore(&archive).or_raise()
+        self.inner.lock(py)?.optimizer.restore(&archive).or_raise()
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let optimizer = &*lock(py, &self.inner)?;
-        py.detach(|| optimizer.archive().save(&path)).or_raise()
+        let inner = &mut *self.inner.lock(py)?;
+        inner.join_masters(py, false)?;
+        py.detach(|| inner.optimizer.archive().save(&path)).or_raise()
     }
 
     fn load(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let optimizer = &mut *lock(py, &self.inner)?;
+        let optimizer = &mut self.inner.lock(py)?.optimizer;
         py.detach(|| {
             storage::parse_file(&path, |bytes| optimizer.restore(&Archive::from_bytes(bytes)?))
         })

@@ -1,7 +1,5 @@
 //! The step over torch's tensors, whose state lives in the torch optimizer's own dict.
 
-use std::sync::Mutex;
-
 use ferrostep_core::adamw::{Entry, Gradient, Guards, Step};
 use ferrostep_core::runtime::openmp::OpenMp;
 use ferrostep_core::runtime::pool::Host;
@@ -15,7 +13,8 @@ use super::torch_groups::Group;
 use super::torch_state::{Counter, State, StateLayout};
 use super::torch_tensors::{Held, Torch};
 use crate::arguments::read;
-use crate::errors::{OrRaise, from_python, lock};
+use crate::errors::{OrRaise, from_python};
+use crate::locks::Lock;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -40,7 +39,7 @@ pub struct TorchKernel {
     openmp: Option<OpenMp>,
     get_num_threads: Py<PyAny>,
     is_sparse_adam: bool,
-    step: Mutex<Step>,
+    step: Lock<Step>,
 }
 
 impl TorchKernel {
@@ -119,9 +118,9 @@ fn name(id: usize) -> String {
     format!("parameter {id}")
 }
 
-fn guards(max_grad_norm: &Bound<PyAny>, known_norm: Option<f64>) -> PyResult<Guards> {
+fn guards(max_grad_norm: &Bound<PyAny>) -> PyResult<Guards> {
     let max_grad_norm = read("max_grad_norm", max_grad_norm)?;
-    let guards = Guards { check_finite: false, max_grad_norm, known_norm };
+    let guards = Guards { check_finite: false, max_grad_norm, known_norm: None, loss_scale: 1.0 };
     guards.validate().or_raise().map(|()| guards)
 }
 
@@ -144,14 +143,14 @@ impl TorchKernel {
                 .map(|(parallel, thread_num)| unsafe { OpenMp::new(parallel, thread_num) }),
             get_num_threads: module.getattr("get_num_threads")?.unbind(),
             is_sparse_adam,
-            step: Mutex::default(),
+            step: Lock::default(),
         })
     }
 
     /// The factor that clips gradients of this norm. Refuses a limit that makes no sense.
     #[staticmethod]
     fn clip_scale(max_grad_norm: &Bound<PyAny>, norm: Option<f64>) -> PyResult<f64> {
-        Ok(guards(max_grad_norm, None)?.scale(norm))
+        Ok(guards(max_grad_norm)?.scale(norm))
     }
 
     /// Whether the kernel, and not only torch, can step with a group's settings.
@@ -167,7 +166,7 @@ impl TorchKernel {
     /// and also returns the parameters that changed and, when clipping, the gradients' norm.
     ///
     /// `stand_ins` has, by number, what to take in a parameter's place, or None to leave it out.
-    #[allow(clippy::type_complexity)]
+    #[allow(clippy::type_complexity, clippy::too_many_arguments)]
     fn step<'py>(
         &self,
         groups: Vec<Bound<'py, PyDict>>,
@@ -176,9 +175,11 @@ impl TorchKernel {
         stand_ins: &Bound<'py, PyDict>,
         max_grad_norm: &Bound<'py, PyAny>,
         known_norm: Option<f64>,
+        loss_scale: f64,
     ) -> PyResult<(Vec<Listed<'py>>, Bound<'py, PyList>, Option<f64>)> {
         let py = states.py();
-        let (guards, host) = (guards(max_grad_norm, known_norm)?, self.host(py)?);
+        let guards = Guards { known_norm, loss_scale, ..guards(max_grad_norm)? };
+        let host = self.host(py)?;
         let (mut ready, mut unusual, mut ids) = (Vec::new(), Vec::new(), 0..);
         // The states are usually in the parameters' order, and hashing a tensor runs Python code.
         let mut in_order = states.iter().collect::<Vec<_>>().into_iter().peekable();
@@ -211,7 +212,7 @@ impl TorchKernel {
         }
 
         // From here until the counts are set, no Python code runs and the GIL is kept.
-        let step = &mut *lock(py, &self.step)?;
+        let step = &mut *self.step.lock(py)?;
         step.clear();
         let mut counters = Vec::with_capacity(ready.len());
         for (id, param, fields, group, taken, is_stand_in) in &ready {
@@ -242,11 +243,13 @@ impl TorchKernel {
         layout: &StateLayout,
         target: Bound<'py, PyDict>,
         saved: Option<Bound<'py, PyDict>>,
+        param: Option<Object<'py>>,
     ) -> PyResult<()> {
         let host = self.host(target.py())?;
         let hold = |state| State::hold(&self.torch, state)?.ok_or_else(not_plain);
         let (target, saved) = (hold(target)?, saved.map(hold).transpose()?);
-        host.lend(|| layout.fill(&self.torch, &target, saved.as_ref()))
+        let param = param.map(|param| self.torch.hold_storage(param)).transpose()?;
+        host.lend(|| layout.fill(&self.torch, &target, saved.as_ref(), param.as_ref()))
     }
 
     fn sum_of_squares(&self, py: Python, tensors: Vec<Bound<PyAny>>) -> PyResult<f64> {

@@ -1,10 +1,14 @@
 //! A parameter's state, as a torch optimizer keeps it: a dict of tensors and a step count.
 
-use ferrostep_core::adamw::{Array, Conversion, Dtype, Field, Layout, Moments, Shaped, View};
+use ferrostep_core::adamw::{
+    Array, Conversion, Dtype, Field, Layout, Moments, Shaped, View, join_master,
+};
+use ferrostep_core::runtime::memory;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyString};
+use smallvec::SmallVec;
 
 use super::options::moments;
 use super::torch_tensors::{Held, Torch};
@@ -55,8 +59,14 @@ fn needs_exact_count(layout: Layout) -> bool {
 }
 
 impl StateLayout {
-    /// Writes `target` from `saved`, or with zeros.
-    pub fn fill(&self, torch: &Torch, target: &State, saved: Option<&State>) -> PyResult<()> {
+    /// Writes `target` from `saved`, or with zeros. It takes `param` to make a residual whole.
+    pub fn fill(
+        &self,
+        torch: &Torch,
+        target: &State,
+        saved: Option<&State>,
+        param: Option<&Held>,
+    ) -> PyResult<()> {
         let conversion = match saved {
             None => Conversion::zeros(self.layout, &self.shape),
             Some(saved) => {
@@ -68,12 +78,18 @@ impl StateLayout {
         for array in self.layout.arrays(&self.shape) {
             let given = target.get(torch, array.field)?;
             assert!(array.admits(&given, &self.shape), "allocated from this layout");
+            // torch's allocator does not ask for them.
+            memory::prefer_huge_pages_at(given.view.span().start, given.view.span().len());
             views.push((array.field, given.view));
         }
         let view =
             |field| views.iter().find(|pair| pair.0 == field).expect("listed above").1.clone();
         // SAFETY: both states are held, and the target is new and has just been checked.
         unsafe { conversion.write(view) };
+        if let Some((residual, param)) = conversion.residual().zip(param) {
+            // SAFETY: the parameter is held too, and the master value is new.
+            unsafe { join_master(&torch.describe(param)?.view, residual, &view(Field::Master)) };
+        }
         Ok(())
     }
 }
@@ -87,7 +103,7 @@ enum Count<'py> {
 
 pub struct State<'py> {
     dict: Bound<'py, PyDict>,
-    arrays: Vec<(Field, Held<'py>)>,
+    arrays: SmallVec<[(Field, Held<'py>); 4]>,
     count: Count<'py>,
 }
 
@@ -100,9 +116,10 @@ pub enum Counter<'a, 'py> {
 impl<'py> State<'py> {
     /// `None` if it has an array or a count that is not plain. It may run Python code.
     pub fn hold(torch: &Torch, dict: Bound<'py, PyDict>) -> PyResult<Option<Self>> {
-        let (mut arrays, mut count) = (Vec::with_capacity(4), Count::Absent);
+        let (mut arrays, mut count) = (SmallVec::new(), Count::Absent);
         // Where holding runs Python code, another thread may change the dict meanwhile.
-        for (key, value) in if torch.has_gil { dict.clone() } else { dict.copy()? } {
+        let entries = if torch.has_gil { dict.clone() } else { dict.copy()? };
+        for (key, value) in entries.into_iter().collect::<SmallVec<[_; 6]>>() {
             let Ok(name) = key.cast::<PyString>() else { continue };
             let name = name.to_str()?;
             let field = Field::ALL.iter().find(|field| field.name() == name);
@@ -135,7 +152,7 @@ impl<'py> State<'py> {
     pub fn next_count(&self, torch: &Torch, layout: Layout) -> PyResult<(u64, Counter<'_, 'py>)> {
         let refuse = |reason| Err(PyValueError::new_err(reason));
         if self.arrays.iter().any(|pair| layout.yields_to(pair.0)) {
-            return refuse("the state has moments in two formats");
+            return refuse("the state has arrays of two formats");
         }
         let view: View = match &self.count {
             Count::Absent => return refuse("step is missing"),

@@ -4,18 +4,27 @@
 //! memory inside the storage, which no reference prevents, and `p.data = x` swaps the storage. All do
 //! that under the GIL, so a step keeps the GIL from describing its tensors until it has written them.
 //!
-//! `set_` swaps the storage without the GIL, so a step also holds each parameter's storage. On
-//! free-threaded Python it holds every tensor's, which is as much as torch's own operations do.
+//! A tensor's own `set_` and `resize_` work without the GIL, so on a tensor that is being stepped they
+//! are a data race, here as in torch's own operations. Holding a storage keeps the step's memory alive
+//! through a `set_`, and is done where it costs little: for each parameter, and for any large tensor.
+//! Nothing guards against `resize_`. Free-threaded Python holds every storage, and has no other guard.
 
 use ferrostep_core::adamw::Shaped;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::dlpack::Exchange;
+use super::torch_storage::Sizes;
 use crate::errors::wrong_type;
+
+/// The bytes from which a storage is held. That takes about 0.1 µs, and stepping this many takes 4.
+const LARGE: usize = 1 << 16;
 
 pub struct Torch {
     exchange: Exchange,
+    sizes: Option<Sizes>,
     /// Tensor and Parameter. A subclass may mean anything by its memory, so it goes through Python.
     plain_types: [Py<PyType>; 2],
     pub has_gil: bool,
@@ -28,7 +37,7 @@ pub struct Torch {
 /// A plain tensor and, where that is needed, the storage that it had when it was taken.
 pub struct Held<'py> {
     pub tensor: Bound<'py, PyAny>,
-    _storage: Option<Bound<'py, PyAny>>,
+    storage: Option<Bound<'py, PyAny>>,
 }
 
 impl Torch {
@@ -41,6 +50,7 @@ impl Torch {
             untyped_storage: tensor.getattr("untyped_storage")?.unbind(),
             is_neg: tensor.getattr("is_neg")?.unbind(),
             exchange: Exchange::of(&tensor)?,
+            sizes: Sizes::find(module.py())?,
             plain_types: [tensor.cast_into()?.unbind(), parameter.cast_into()?.unbind()],
             strided: module.getattr("strided")?.unbind(),
             sparse_coo: module.getattr("sparse_coo")?.unbind(),
@@ -61,7 +71,7 @@ impl Torch {
         self.hold_with(tensor, true)
     }
 
-    /// For the optimizer's own state, and what is only read.
+    /// For the optimizer's own state, and what is only read. It too may run Python code.
     pub fn hold<'py>(&self, tensor: Bound<'py, PyAny>) -> PyResult<Held<'py>> {
         self.hold_with(tensor, !self.has_gil)
     }
@@ -71,14 +81,41 @@ impl Torch {
         if !self.is_plain(&tensor) {
             return Err(wrong_type("a parameter, gradient or state", "a plain tensor", &tensor));
         }
+        // SAFETY: it has just been found to be a tensor.
+        let bytes = || self.sizes.as_ref().and_then(|sizes| unsafe { sizes.bytes(&tensor) });
+        let storage = storage || bytes().is_none_or(|bytes| bytes >= LARGE);
         let storage = storage.then(|| self.untyped_storage.bind(tensor.py()).call1((&tensor,)));
-        Ok(Held { _storage: storage.transpose()?, tensor })
+        Ok(Held { storage: storage.transpose()?, tensor })
     }
 
-    /// Valid until Python code next runs on this thread.
+    /// Valid until Python code next runs on this thread. Refuses a tensor that its storage no longer
+    /// covers.
     #[inline(always)]
     pub fn describe<'a>(&self, held: &'a Held) -> PyResult<Shaped<'a>> {
         // SAFETY: `hold` took only tensors. See the top of this file for other threads.
-        unsafe { self.exchange.view(&held.tensor) }
+        let described = unsafe { self.exchange.view(&held.tensor) }?;
+        // torch has no negative strides, so the span starts at the first element.
+        let (span, element) = (described.view.span(), described.view.dtype.size());
+        let room = match (&held.storage, &self.sizes) {
+            (Some(storage), _) => room_in(storage, span.start)?,
+            // SAFETY: `hold` took only tensors.
+            (None, sizes) => {
+                sizes.as_ref().and_then(|it| unsafe { it.room(&held.tensor, element) })
+            }
+        };
+        if span.len() > room.unwrap_or(0) {
+            let reason =
+                "a tensor lies outside its storage, which has been freed, shrunk or replaced";
+            return Err(PyRuntimeError::new_err(reason));
+        }
+        Ok(described)
     }
+}
+
+/// How many bytes `storage` has from `address` on. Neither call runs Python code or gives up the GIL.
+fn room_in(storage: &Bound<PyAny>, address: usize) -> PyResult<Option<usize>> {
+    let py = storage.py();
+    let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let bytes: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    Ok(address.checked_sub(start).and_then(|offset| bytes.checked_sub(offset)))
 }

@@ -69,6 +69,8 @@ pub struct AdamW {
     pub(super) arrays: Vec<Vec<StateArray>>,
     /// All state in one allocation, so that small tensors share huge pages too.
     pub(super) arena: Aligned<u8>,
+    /// What [`join_masters`](Self::join_masters) has to do, by parameter.
+    pub(super) residuals: Vec<(usize, Vec<i16>)>,
     step: Step,
 }
 
@@ -114,7 +116,8 @@ impl AdamW {
             arrays.push(layout.arrays(&parameter.shape).map(place).collect());
         }
         let (counts, arena) = (vec![0; parameters.len()], Aligned::zeroed(end)?);
-        Ok(Self { parameters, options, steps: 0, counts, arrays, arena, step: Step::default() })
+        let (residuals, step) = Default::default();
+        Ok(Self { parameters, options, steps: 0, counts, arrays, arena, residuals, step })
     }
 
     /// For [`step_slices`](Self::step_slices) on f32 slices of these lengths.

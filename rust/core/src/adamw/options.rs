@@ -67,6 +67,7 @@ impl Options {
             check_finite: self.check_finite,
             max_grad_norm: self.max_grad_norm,
             known_norm: None,
+            loss_scale: 1.0,
         }
     }
 

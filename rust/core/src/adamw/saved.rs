@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::convert::Conversion;
+use super::convert::{Conversion, join_master};
 use super::optimizer::{AdamW, Parameter, StateArray, label};
 use super::options::Options;
 use super::state::Field;
 use super::view::{Dtype, Shaped, View, shape_text};
 use crate::Result;
 use crate::error::{ensure, invalid};
+use crate::runtime::memory;
 use crate::storage::{Archive, Format, Tensor};
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +80,7 @@ impl AdamW {
     /// Takes over saved state, or fails having changed nothing. Named parameters match by name.
     ///
     /// `check_finite`, and each group's `moments` and `lazy`, stay; the state is converted to them.
+    /// With half-precision parameters, [`join_masters`](Self::join_masters) completes that.
     pub fn restore(&mut self, archive: &Archive) -> Result<()> {
         archive.expect(Format::Optimizer)?;
         let mut saved: Content = archive.content()?;
@@ -101,7 +103,7 @@ impl AdamW {
             .zip(&saved.parameters)
             .filter_map(|(at, old)| Some((old.name.as_ref()?, at)))
             .collect();
-        let (mut counts, mut conversions) = (Vec::new(), Vec::new());
+        let (mut counts, mut conversions, mut residuals) = (Vec::new(), Vec::new(), Vec::new());
         for (index, parameter) in self.parameters.iter().enumerate() {
             let name = || label(&self.parameters, index);
             let at = match &parameter.name {
@@ -128,6 +130,13 @@ impl AdamW {
             if let Some(field) = conversion.lacking() {
                 return Err(invalid!("{}: {} is missing", name(), field.name()));
             }
+            if let Some(view) = conversion.residual() {
+                let mut copy = Vec::<i16>::new();
+                memory::reserve(&mut copy, view.len)?;
+                let bytes = archive.tensors[&key(at, Field::Residual)].bytes.chunks_exact(2);
+                copy.extend(bytes.map(bytemuck::pod_read_unaligned::<i16>));
+                residuals.push((index, copy));
+            }
             conversions.push(conversion);
         }
         let arena = self.arena.as_mut_ptr();
@@ -137,6 +146,36 @@ impl AdamW {
             unsafe { conversion.write(|field| find(field).expect("laid out in new").view(arena)) };
         }
         (self.options, self.steps, self.counts) = (options, saved.steps, counts);
+        self.residuals = residuals;
+        Ok(())
+    }
+
+    /// Makes master values from restored residuals, and from the parameters that `param` gives.
+    ///
+    /// A program may restore its parameters after its optimizer, so the residuals are kept until a
+    /// call that `is_for_step`.
+    ///
+    /// # Safety
+    /// The views must be live.
+    pub unsafe fn join_masters(
+        &mut self,
+        is_for_step: bool,
+        param: impl Fn(usize) -> Result<View>,
+    ) -> Result<()> {
+        for (index, residual) in &mut self.residuals {
+            let (param, name) = (param(*index)?, label(&self.parameters, *index));
+            ensure!(
+                (param.dtype, param.len) == (self.parameters[*index].dtype, residual.len()),
+                "{name} has changed shape or type since the optimizer was made"
+            );
+            let residual = View::dense(residual.as_mut_ptr().cast(), Dtype::I16, param.len);
+            let master = self.arrays[*index].last().expect("the master value comes last");
+            // SAFETY: the parameter is live, and the other two arrays are this optimizer's own.
+            unsafe { join_master(&param, &residual, &master.view(self.arena.as_mut_ptr())) };
+        }
+        if is_for_step {
+            self.residuals.clear();
+        }
         Ok(())
     }
 }

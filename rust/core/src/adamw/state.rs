@@ -157,7 +157,11 @@ impl Layout {
 
     /// Whether an array of this name, put beside the layout's own, is meant to take their place.
     pub fn yields_to(self, field: Field) -> bool {
-        matches!(field, Field::First | Field::Second) && self.moments == Moments::Bytes
+        match field {
+            Field::First | Field::Second => self.moments == Moments::Bytes,
+            Field::Residual => self.moments == Moments::Full,
+            _ => false,
+        }
     }
 
     #[inline(always)]

@@ -24,6 +24,8 @@ pub struct Guards {
     pub max_grad_norm: Option<f64>,
     /// The norm to clip by, when this step sees only some of the gradients.
     pub known_norm: Option<f64>,
+    /// The factor by which the gradients, and `known_norm`, are too large.
+    pub loss_scale: f64,
 }
 
 impl Guards {
@@ -146,9 +148,10 @@ impl Step {
         }
         self.tasks.cut(self.slots.iter().map(Slot::len));
         // SAFETY: the caller's promise, and the rows have been prepared.
-        let norm = unsafe { self.checked_norm(guards, name) }?;
-        let scale = guards.scale(norm);
-        let saturate = guards.check_finite && norm.is_some_and(|norm| norm * scale > 1e18);
+        let norm = unsafe { self.checked_norm(guards, name) }?.map(|norm| norm / guards.loss_scale);
+        let clip = guards.scale(norm);
+        let saturate = guards.check_finite && norm.is_some_and(|norm| norm * clip > 1e18);
+        let scale = clip / guards.loss_scale;
 
         self.updates.clear();
         let mut latest = None;

@@ -92,22 +92,23 @@ fn refused<T>(len: usize) -> Error {
     Error::Memory(format!("cannot allocate {} bytes", len as u128 * size_of::<T>() as u128))
 }
 
-#[cfg(target_os = "linux")]
 fn prefer_huge_pages<T>(values: &Vec<T>) {
-    let bytes = values.capacity() * size_of::<T>();
+    prefer_huge_pages_at(values.as_ptr().addr(), values.capacity() * size_of::<T>());
+}
+
+/// Asks for huge pages for a large allocation that has not yet been written.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub fn prefer_huge_pages_at(address: usize, bytes: usize) {
+    #[cfg(target_os = "linux")]
     if bytes >= 4 << 20 {
         // Rounding outward keeps the allocator's mapping in one piece, so it can grow in place.
         // SAFETY: neither call touches memory, and the advice changes no content.
         unsafe {
-            let lead = values.as_ptr().addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let page = values.as_ptr().wrapping_byte_sub(lead);
-            libc::madvise(page as *mut _, lead + bytes + 16, libc::MADV_HUGEPAGE);
+            let lead = address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            libc::madvise((address - lead) as *mut _, lead + bytes + 16, libc::MADV_HUGEPAGE);
         }
     }
 }
-
-#[cfg(not(target_os = "linux"))]
-fn prefer_huge_pages<T>(_: &Vec<T>) {}
 
 /// Starts loading the cache line at `address`, which need not be valid.
 #[inline(always)]
