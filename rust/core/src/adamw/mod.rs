@@ -24,7 +24,7 @@ mod step;
 mod tasks;
 mod view;
 
-pub use convert::Conversion;
+pub use convert::{Conversion, join_master};
 pub use fused::{FusedRule, Trained};
 pub use gradients::Gradient;
 pub use optimizer::{AdamW, Parameter, Stepping};
