@@ -373,6 +373,30 @@ class Model:
     ) -> float | None: ...
 
 @final
+class TorchNetwork:
+    def __new__(
+        cls,
+        kernel: TorchKernel,
+        first: Sequence[float | str],
+        layers: Sequence[tuple[Sequence[int], bool, Sequence[float | str]]],
+        loss: str,
+        rows: int,
+        lowest: int,
+    ) -> Self: ...
+    def outputs(self, params: Sequence[Any], x: Any, seed: int, out: Any) -> int: ...
+    def gradient(
+        self,
+        params: Sequence[Any],
+        x: Any,
+        seed: int,
+        truth: Any,
+        reduction: tuple[float, bool],
+        grads: Sequence[tuple[Any, bool] | None],
+        x_grad: Any,
+        after_pass: int | None,
+    ) -> float | None: ...
+
+@final
 class Perceptron:
     steps: int
     def __new__(

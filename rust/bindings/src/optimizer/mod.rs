@@ -1,4 +1,4 @@
-//! The step, over NumPy arrays and over torch's tensors.
+//! The step, over NumPy arrays and over torch's tensors, and the network over torch's tensors.
 
 mod dlpack;
 mod links;
@@ -6,6 +6,7 @@ mod numpy_class;
 mod options;
 mod torch_groups;
 mod torch_kernel;
+mod torch_network;
 mod torch_state;
 mod torch_storage;
 mod torch_tensors;
@@ -16,6 +17,7 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<numpy_class::Optimizer>()?;
     module.add_class::<links::Links>()?;
     module.add_class::<torch_kernel::TorchKernel>()?;
+    module.add_class::<torch_network::TorchNetwork>()?;
     module.add_class::<torch_state::StateLayout>()?;
     module.add_function(wrap_pyfunction!(options::schedule_factor, module)?)
 }

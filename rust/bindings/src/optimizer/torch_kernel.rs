@@ -35,7 +35,7 @@ struct Taken<'py> {
 
 #[pyclass(frozen, module = "ferrostep._core")]
 pub struct TorchKernel {
-    torch: Torch,
+    pub(super) torch: Torch,
     openmp: Option<OpenMp>,
     get_num_threads: Py<PyAny>,
     is_sparse_adam: bool,
@@ -44,7 +44,7 @@ pub struct TorchKernel {
 
 impl TorchKernel {
     /// Asking for the count also applies `torch.set_num_threads` to a thread that is new to torch.
-    fn host(&self, py: Python) -> PyResult<Host> {
+    pub(super) fn host(&self, py: Python) -> PyResult<Host> {
         Ok(Host { openmp: self.openmp, threads: self.get_num_threads.call0(py)?.extract(py)? })
     }
 

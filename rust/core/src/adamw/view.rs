@@ -149,6 +149,11 @@ impl View {
         Self { start, len: total, dtype, axes: merged[..].into() }
     }
 
+    /// The address of the first element, if the others follow it in order.
+    pub fn contiguous(&self) -> Option<*mut u8> {
+        self.is_dense().then_some(self.start)
+    }
+
     /// The address of the only element, if there is exactly one.
     pub fn single(&self) -> Option<*mut u8> {
         (self.len == 1).then_some(self.start)

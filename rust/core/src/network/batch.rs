@@ -88,6 +88,8 @@ pub struct Batch<'a> {
     pub ceiling: f32,
     /// Seeds dropout. With none there is no dropout.
     pub seed: Option<u64>,
+    /// Whether the workspace has just made its outputs, so that the gradient can go on from them.
+    pub has_outputs: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -101,6 +103,7 @@ impl<'a> Batch<'a> {
             scale: 1.0,
             ceiling: f32::INFINITY,
             seed: None,
+            has_outputs: false,
         }
     }
 }

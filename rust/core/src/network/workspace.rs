@@ -191,7 +191,11 @@ impl Workspace {
             let replaced = gradient.iter_mut().flatten().filter(|(_, adds)| !adds);
             replaced.for_each(|(array, _)| array.fill(0.0));
         }
-        let stages = [Stage::Forward(0), Stage::Backward(self.lowest)];
+        let first = match batch.has_outputs && batch.rows.len() == self.rows {
+            true => Stage::Loss,
+            false => Stage::Forward(0),
+        };
+        let stages = [first, Stage::Backward(self.lowest)];
         let store = |work: &Self, first_row| work.store_gradient(gradient, first_row > 0);
         self.walk((weights, batch), stages, inputs, poll, store)
     }
