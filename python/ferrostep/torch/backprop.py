@@ -166,16 +166,16 @@ class Backprop:
             _remember(plan.networks, (objective, lowest), network)
         return network
 
-    def _fresh(self, index: int, shape: torch.Size) -> torch.Tensor:
-        """A tensor for a parameter's gradient, in the last one's memory if nothing holds that."""
-        if (size := shape.numel()) < _LARGE:
-            return torch.empty(shape, dtype=torch.float32, device="cpu")
+    def _fresh(self, index: int, param: torch.Tensor) -> torch.Tensor:
+        """A tensor for a contiguous parameter's gradient, in the last one's memory if nothing holds that."""
+        if (size := param.numel()) < _LARGE:
+            return torch.empty_like(param)
         memory, lent = self._buffers.get(index, (None, None))
         if memory is None or lent is None or lent() is not None or len(memory) != size:
             room = np.empty(size + 16, np.float32)
             memory = room[-room.ctypes.data % 64 // 4 :][:size]
         # The tensor's storage keeps this view alive, and nothing else does.
-        view = memory.reshape(shape)
+        view = memory.reshape(param.shape)
         self._buffers[index] = memory, weakref.ref(view)
         return torch.from_numpy(view)
 
@@ -199,7 +199,7 @@ class Backprop:
             reduction = native.factor * scale, native.is_mean
             value = self._backward(plan, network, x, (*inputs, native.truth, reduction), None)
             if value is not None:
-                return torch.scalar_tensor(value, dtype=torch.float32, device="cpu")
+                return torch.scalar_tensor(value, dtype=torch.float32, device=x.device)
 
         network = self._network(plan, "linear", lowest)
         output = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -223,17 +223,18 @@ class Backprop:
         """Has the engine write the gradients, and only then hands them to their tensors."""
         grads: list[tuple[torch.Tensor, bool] | None] = []
         new, added, through_autograd = [], [], []
-        for index, (param, _, shape, _) in enumerate(plan.entries):
+        for index, contiguous in enumerate(arguments[0]):
+            param = plan.entries[index][0]
             if not param.requires_grad:
                 grads.append(None)
                 continue
-            is_usual = not plan.has_ties and param.is_leaf and param.is_contiguous()
+            is_usual = param is contiguous and param.is_leaf and not plan.has_ties
             grad = param.grad if is_usual else None
             if grad is not None and losses.is_plain(grad, torch.float32) and grad.is_contiguous():
                 grads.append((grad, True))
                 added.append(grad)
             else:
-                grads.append((fresh := self._fresh(index, shape), False))
+                grads.append((fresh := self._fresh(index, contiguous), False))
                 (new if is_usual and grad is None else through_autograd).append((param, fresh))
         x_grad = None
         if x.requires_grad:

@@ -21,6 +21,8 @@ class Watch:
         self._cells: list[tuple[types.CellType, Any]] = []
         self._seen: set[int] = set()
         for module in modules:
+            # The hooks of `state_dict` are a third of the containers, and no forward pass reads them.
+            self._seen.update(id(it) for name, it in vars(module).items() if "state_dict" in name)
             self._add_entries(vars(module), _DEPTH + 1)
             for kind in type(module).__mro__:
                 if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
