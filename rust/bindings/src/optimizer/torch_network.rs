@@ -49,7 +49,10 @@ impl<T> Values<T> {
     fn of(torch: &Torch, held: &Held, dtype: Dtype, len: usize) -> PyResult<Self> {
         let view = torch.describe(held)?.view;
         match view.contiguous().map(<*mut u8>::cast::<T>) {
-            Some(start) if (view.dtype, view.span().len()) == (dtype, len * size_of::<T>()) && start.is_aligned() => {
+            Some(start)
+                if (view.dtype, view.span().len()) == (dtype, len * size_of::<T>())
+                    && start.is_aligned() =>
+            {
                 Ok(Self(start, len))
             }
             _ => Err(PyValueError::new_err(format!(

@@ -19,6 +19,8 @@ use crate::runtime::parallel::{self, Disjoint};
 /// The most terms that a product adds up at one go, if their weights lie side by side and if not. The
 /// values that they multiply then stay in cache. On Zen 5, a quarter or four times as many is no faster.
 const TERMS: [usize; 2] = [512, 128];
+/// Few rows allow longer runs, up to this many values, which stream better from memory.
+const TERM_VALUES: usize = 1 << 16;
 
 /// A stage finishes a level's values or errors, and starts on those of the next.
 #[derive(Clone, Copy, PartialEq)]
@@ -344,7 +346,11 @@ impl Task<'_> {
         let mut base =
             bias.map_or(Base::Zero, |bias| Base::Bias(self.pass.address(bias, target.units.start)));
         let depth = source.units.len();
-        let runs = depth.div_ceil(if along == 1 { TERMS[0] } else { TERMS[1] });
+        let runs = depth.div_ceil(if along == 1 {
+            TERMS[0].max(TERM_VALUES / work.division.rows)
+        } else {
+            TERMS[1]
+        });
         for terms in (0..runs).map(|run| part(depth, 1, run, runs)) {
             let skipped = (source.units.start + terms.start) * along + target.units.start * across;
             let start = self.pass.address(layer.weights, skipped);
