@@ -35,7 +35,7 @@ def models_match_one_process(rank, folder):
         "validation": data[:9],
         "max_grad_norm": 0.5,
     }
-    for name, make in MODELS.items():
+    for name, make in {**MODELS, "hidden": lambda: fs.Router(hidden=(40, 9))}.items():
         alone, shared, resumed = make(), make(), make()
         expected, history = (
             alone.train(data, **options),
@@ -82,6 +82,15 @@ def defaults_match_one_process(rank):
             metrics = vars(sharded.evaluate(own, sharded=True))
             assert metrics == pytest.approx(vars(sharded.evaluate(data)), rel=1e-5)
             assert metrics == pytest.approx(vars(alone.evaluate(data)), rel=0.01)
+
+
+def hidden_layers_stop_themselves_on_shards(rank):
+    x = normal(1200, 4)
+    data = fs.ExampleSet.from_arrays(x * 100 + 500, route=(x[:, 0] * x[:, 1] > 0) * 1)
+    router, own = fs.Router(hidden=(32,)), data[:1000].filter(route=str(rank))
+    router.train(own, distributed=True, sharded=True)
+    assert len(set(Transport().exchange(bits_of(router)))) == 1
+    assert router.evaluate(data[1000:]).accuracy > 0.93
 
 
 def every_rank_names_the_cause(rank, folder):
@@ -145,6 +154,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", (scratch / "rendezvous").as_uri(), rank=own_rank, world_size=2)
     models_match_one_process(own_rank, scratch)
     defaults_match_one_process(own_rank)
+    hidden_layers_stop_themselves_on_shards(own_rank)
     every_rank_names_the_cause(own_rank, scratch)
     disagreement_is_refused(own_rank)
     the_optimizer_works_under_torchs_wrappers(own_rank)

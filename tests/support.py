@@ -62,10 +62,9 @@ def clustered(rows=300, width=12, routes="abc", seed=0, **fields):
 
 
 def weights_of(model):
-    names = (
-        ("encoder", "decoder") if isinstance(model, fs.ContinuousTokenizer) else ("weights", "bias")
-    )
-    return [getattr(model, name) for name in names]
+    if isinstance(model, fs.ContinuousTokenizer):
+        return [model.encoder, model.decoder]
+    return [array for layer in model.layers for array in layer]
 
 
 def bits_of(model):

@@ -85,7 +85,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["", ".torch", ".reference", ".parity", ".jobs"])
+@pytest.mark.parametrize("module", ["", ".torch", ".sklearn", ".reference", ".parity", ".jobs"])
 def test_public_names_have_help(module):
     module = importlib.import_module(fs.__name__ + module)
     missing = []

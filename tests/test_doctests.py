@@ -28,7 +28,8 @@ MAIN_NAMES = """
     ExampleSet.from_outcomes ExampleSet.read ExampleSet.split Router Router.train Router.update
     Rows Schedule Scorer Scorer.cost_curve TrainingConfig TrainingExample load
     jobs.CreateTrainingJobRequest jobs.build_request jobs.run_local reference.check reference.step
-    torch.Adam torch.AdamW torch.Loader torch.SparseAdam
+    sklearn.MLPClassifier sklearn.MLPRegressor
+    torch.Adam torch.AdamW torch.Backprop torch.Loader torch.SparseAdam
 """
 
 

@@ -57,6 +57,13 @@ def trained_directly(tmp_path):
     return train
 
 
+def test_a_job_trains_hidden_layers(tmp_path):
+    request = jobs.build_request("job", "router", train=DIGITS, output=tmp_path, hidden=(32, 16))
+    (path,) = jobs.fetch_model(jobs.run_local(request), tmp_path / "fetched")
+    model = fs.load(path)
+    assert model.hidden == (32, 16) and model.evaluate(fs.ExampleSet.read(DIGITS)).accuracy > 0.97
+
+
 def epochs_logged(tmp_path, name):
     log = (tmp_path / "home/jobs" / name / "algo-1.log").read_text()
     return [int(epoch) for epoch in re.findall(r"epoch=(\d+) ", log)]

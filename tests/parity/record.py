@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import record_cases
+import sklearn
+from sklearn.base import clone
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from original_optimizers import PATHS, VERSIONS
 from originals_client import ask, ask_for_arrays, training_arguments, version
 
@@ -61,6 +64,35 @@ def record_tokenizer(scratch):
     save("tokenizer", about, {**inputs, **trained})
 
 
+def record_network():
+    settings = {"alpha": 0.1, "learning_rate_init": 0.003, "epsilon": 1e-5, "max_iter": 8}
+    random = np.random.default_rng(0)
+    x = random.standard_normal((150, 21)).astype(np.float32)
+    signal = np.tanh(x[:, :3] * x[:, 3:6] + x[:, 6:9])
+    runs = {
+        "softmax": (MLPClassifier((100,), batch_size=130), signal.argmax(axis=1).astype(np.uint32)),
+        "logistic": (MLPClassifier((19, 7), "logistic", batch_size=32), np.float32(signal > 0)),
+        "squared": (MLPRegressor("squared_error", (33, 17), "tanh", batch_size=17), signal),
+        "poisson": (MLPRegressor("poisson", (9,), "identity", batch_size=64), np.exp(signal).round()),
+    }
+    arrays, cases = {"x": x}, {}
+    for loss, (model, y) in runs.items():
+        model.set_params(shuffle=False, random_state=0, **settings)
+        start = clone(model).set_params(learning_rate_init=1e-300).fit(np.float64(x), y)
+        model.fit(np.float64(x), y)
+        arrays[f"{loss}.y"], arrays[f"{loss}.loss"] = y, np.array(model.loss_curve_)
+        for name, fitted in [("start", start), ("end", model)]:
+            for at, array in enumerate(fitted.coefs_ + fitted.intercepts_):
+                arrays[f"{loss}.{name}{at}"] = np.float32(array)
+        names = [*settings, "activation", "batch_size", "beta_1", "beta_2"]
+        cases[loss] = {
+            "loss": loss,
+            "widths": [x.shape[1], *map(len, model.intercepts_)],
+            "settings": {name: getattr(model, name) for name in names},
+        }
+    save("network", {"version": f"scikit-learn {sklearn.__version__}", "cases": cases}, arrays)
+
+
 def record_records():
     crates = ("ruvector-sona", "kizzasi-tokenizer", "serde_json")
     lines = [{"versions": [version(crate) for crate in crates], "presets": ask("presets")}]
@@ -73,6 +105,7 @@ def record_records():
 
 if __name__ == "__main__":
     record_adamw()
+    record_network()
     record_records()
     with tempfile.TemporaryDirectory() as folder:
         record_tokenizer(Path(folder))

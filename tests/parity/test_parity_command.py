@@ -25,7 +25,7 @@ def failed_checks(capsys):
 @pytest.mark.parametrize("level", ["scalar", "avx2", "avx512"])
 def test_it_passes_with_numpy_alone_up_to_each_instruction_set(level):
     program = (
-        "import sys; sys.modules.update(torch=None, jax=None, optax=None);"
+        "import sys; sys.modules.update(torch=None, sklearn=None, jax=None, optax=None);"
         "from ferrostep.cli import main; sys.exit(main(['parity', '--json']))"
     )
     environment = {**os.environ, "FERROSTEP_SIMD": level}
@@ -34,7 +34,7 @@ def test_it_passes_with_numpy_alone_up_to_each_instruction_set(level):
     checks = json.loads(done.stdout)["checks"].values()
     assert all(check["largest_error"] <= check["tolerance"] for check in checks)
     sources = {check["against"].split()[0] for check in checks}
-    assert sources == {"reference", "candle-nn", "torch", "optax", "kizzasi-tokenizer"}
+    assert sources == {"reference", "candle-nn", "torch", "optax", "kizzasi-tokenizer", "scikit-learn"}
 
 
 def test_the_table_has_a_row_for_each_check(capsys):
@@ -61,6 +61,7 @@ def test_a_wrong_kernel_fails_every_optimizer_check(monkeypatch, capsys):
     [
         ("adamw", "optax.strong_decay.float32", "AdamW float32 against optax"),
         ("tokenizer", "loss", "tokenizer loss against kizzasi"),
+        ("network", "squared.end1", "network squared against scikit-learn"),
     ],
 )
 def test_one_wrong_value_fails_its_check(

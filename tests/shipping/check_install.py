@@ -12,7 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-DIGITS = Path(__file__).parents[2] / "examples" / "digits.jsonl"
+TESTS = Path(__file__).parents[1]
+DIGITS = TESTS.parent / "examples" / "digits.jsonl"
 LIBRARY_USE = """
 import pickle, sys, sysconfig, numpy as np, ferrostep as fs
 model, data = fs.load("model"), pickle.loads(pickle.dumps(fs.ExampleSet.read("digits.jsonl")))
@@ -22,6 +23,12 @@ fs.AdamW(param).step(param.copy())
 assert abs(param[0] - 0.999) < 1e-6
 assert not (sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled())
 print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, {fs.simd_level()}: ok")
+"""
+ONE_LINE_CHANGE = """
+from sklearn.datasets import load_digits
+from ferrostep.sklearn import MLPClassifier
+x, y = load_digits(return_X_y=True)
+assert MLPClassifier(random_state=0).fit(x[::2] / 16, y[::2]).score(x[1::2] / 16, y[1::2]) > 0.94
 """
 
 
@@ -42,6 +49,12 @@ def check(source, pins, folder):
     assert json.loads(run(scripts / "ferrostep", *job))["metrics"]["mse"] < 0.0115
     assert json.loads(run(scripts / "ferrostep", "parity", "--json"))["passed"]
     print(run(scripts / "python", "-c", LIBRARY_USE), end="")
+    # This is the oldest version that the extra allows, and the test suite has the newest.
+    pip = scripts / "python", "-m", "pip", "install", "--quiet"
+    run(*pip, "scikit-learn==1.7.0", "pandas", "psutil", "pytest", *pins)
+    run(scripts / "python", "-W", "ignore", "-c", ONE_LINE_CHANGE)
+    tests = [TESTS / "network" / f"test_{name}.py" for name in ("sklearn", "sklearn_own")]
+    print(run(scripts / "python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *tests))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Checks this machine's kernels against the reference and against recordings of the originals."""
 
-from . import adamw, tokenizer
+from . import adamw, network, tokenizer
 from .results import Result
 
 __all__ = ["Result", "run"]
@@ -14,4 +14,5 @@ def run() -> list[Result]:
         *adamw.compact_moments(),
         *adamw.against_recordings(),
         *tokenizer.against_recording(),
+        *network.against_recording(),
     ]

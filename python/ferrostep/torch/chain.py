@@ -56,6 +56,14 @@ class _Tracer(fx.Tracer):
         is_transparent = type(m) in _LAYERS or isinstance(m, nn.Sequential)
         return not is_transparent and super().is_leaf_module(m, module_qualified_name)
 
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        # A graph does not record the modes that its operations ran in.
+        if not torch.is_grad_enabled():
+            refuse("a part of the forward pass under no_grad")
+        if torch.is_autocast_enabled("cpu"):
+            refuse("autocast")
+        return super().create_node(*args, **kwargs)
+
 
 class _Caller(nn.Module):
     """Calls the model as a program does, where tracing it directly would skip its `__call__`."""
@@ -79,7 +87,10 @@ class Trace:
     def __init__(self, model: nn.Module) -> None:
         self._caller, before = _Caller(model), _random_states()
         try:
-            self._graph = _Tracer().trace(self._caller)
+            with torch.enable_grad():
+                self._graph = _Tracer().trace(self._caller)
+        except NotImplementedError:
+            raise
         except Exception as error:
             reason = f"a forward pass that torch.fx cannot trace, as with a branch ({error})"
             raise NotImplementedError(f"Backprop does not support {reason}") from error

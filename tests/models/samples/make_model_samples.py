@@ -16,6 +16,7 @@ DATA = fs.ExampleSet.from_arrays(
     reward=ROWS * 5 % 7,
 )
 PLAIN = fs.TrainingConfig(learning_rate=0.1, num_epochs=4)
+HIDDEN = (9, 5)
 
 
 def stop(epoch):
@@ -47,4 +48,10 @@ if __name__ == "__main__":
         for name, model in updated().items():
             model.save(folder / f"{name}.safetensors")
             expected[name] = [model.update(DATA), model.update(DATA)]
+    for kind in (fs.Router, fs.Scorer):
+        model, name = kind(hidden=HIDDEN), f"hidden-{kind.__name__.lower()}"
+        model.train(DATA, PLAIN, checkpoint=folder / f"{name}-run", callback=stop)
+        model.update(DATA, PLAIN)
+        model.save(folder / f"{name}.safetensors")
+        expected[name] = [model.update(DATA, PLAIN), model.update(DATA, PLAIN)]
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
