@@ -23,6 +23,7 @@ __all__ = [
     "Epoch",
     "Examples",
     "Intake",
+    "Links",
     "Model",
     "Optimizer",
     "Replacement",

@@ -7,14 +7,26 @@ from torch_support import same_as_torch, with_grad
 from ferrostep.torch import AdamW, native
 
 
-@pytest.fixture(params=["C interface", "Python"])
+@pytest.fixture(params=["native", "Python"])
 def _either_way(request, monkeypatch):
     if request.param == "Python":
-        monkeypatch.setattr(native, "storage_queries", lambda: None)
+        monkeypatch.setattr(native, "tensor_queries", lambda: None)
 
 
 def test_this_torch_has_the_fast_way_to_ask():
-    assert native.storage_queries() is not None
+    assert native.tensor_queries() is not None
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_a_negated_gradient_is_noticed():
+    def scenario(kind):
+        param = with_grad(torch.ones(3), torch.complex(*torch.ones(2, 3)).conj().imag)
+        optimizer = kind([param])
+        optimizer.step()
+        optimizer.step()
+        return param
+
+    same_as_torch(scenario)
 
 
 @pytest.mark.usefixtures("_either_way")
@@ -37,7 +49,7 @@ def test_a_tensor_outside_its_storage_is_refused(role, stride, loses, size):
     whole = storage.nbytes()
     storage.resize_(0 if loses == "all" else whole - 1)
     try:
-        with pytest.raises(RuntimeError, match="freed"):
+        with pytest.raises(RuntimeError, match=r"parameter 1: .*freed"):
             optimizer.step()
     finally:
         # pytest would crash in printing the tensor.

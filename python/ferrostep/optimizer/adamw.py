@@ -225,11 +225,10 @@ class AdamW:
         `Rows` is a sparse gradient. With `max_grad_norm`, it returns the gradients' norm before
         clipping.
         """
-        if self._links is None:
-            if type(grads) is np.ndarray:
-                return self._engine.step([grads])
-        elif not self._links.are_intact():
+        if self._links is not None and not self._links.are_intact():
             self._follow()
+        if type(grads) is np.ndarray and self._trees[0].is_single:
+            return self._engine.step([grads])
         if type(grads) is list and self._is_list:
             return self._engine.step(grads)
         return self._engine.step(self._flatten(grads))

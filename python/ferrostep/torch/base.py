@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .._core import StateLayout, TorchKernel
 from . import fallback, norm, state, templates, tensors, wrappers
@@ -64,7 +65,8 @@ class KernelOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
-        if not hasattr(self, "_kernel"):
+        # `load_state_dict` comes here too, but only a copy brings its defaults.
+        if "defaults" in saved:
             self._start_kernel()
             for param, saved_state in self.state.items():
                 if isinstance(param, Tensor):
@@ -152,7 +154,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             changed, found_norm = self._step_with_detours(unusual, limit, known_norm, loss_scale)
         self.grad_norm = found_norm
         # So that autograd notices a graph that was built from the old values.
-        torch.autograd.graph.increment_version(changed)
+        increment_version(changed)
         if grad_scale is not None:
             # torch's fused step leaves the gradients unscaled.
             for group in self.param_groups:

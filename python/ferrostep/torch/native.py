@@ -1,4 +1,4 @@
-"""Finds C functions in torch's own libraries."""
+"""Finds functions in torch's own libraries."""
 
 import ctypes
 import functools
@@ -15,12 +15,16 @@ def addresses(*names: str) -> list[int] | None:
 
 
 @functools.cache
-def storage_queries() -> list[int] | None:
-    """The functions for a storage's size and a tensor's offset, and where a tensor has its handle.
+def tensor_queries() -> list[int] | None:
+    """The functions that `torch_native.rs` calls, and where a tensor holds their argument.
 
     Without them the step asks through Python, which is slower.
     """
-    functions = addresses("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")
+    functions = addresses(
+        "aoti_torch_get_storage_size",
+        "aoti_torch_get_storage_offset",
+        "_ZN2at6native6is_negERKNS_6TensorE",  # at::native::is_neg(const at::Tensor&)
+    )
     probe, place = torch.empty(0, device="cpu"), object.__basicsize__
     # torch's header `python_variable.h` puts the C++ tensor first in the Python object.
     first_word = ctypes.c_size_t.from_address(id(probe) + place).value

@@ -6,8 +6,8 @@ mod numpy_class;
 mod options;
 mod torch_groups;
 mod torch_kernel;
+mod torch_native;
 mod torch_state;
-mod torch_storage;
 mod torch_tensors;
 
 use pyo3::prelude::*;

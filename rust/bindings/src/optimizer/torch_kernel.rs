@@ -4,7 +4,7 @@ use ferrostep_core::adamw::{Entry, Gradient, Guards, Step};
 use ferrostep_core::runtime::openmp::OpenMp;
 use ferrostep_core::runtime::pool::Host;
 use ferrostep_core::runtime::{self, pool};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
@@ -218,6 +218,13 @@ impl TorchKernel {
         for (id, param, fields, group, taken, is_stand_in) in &ready {
             match self.add(step, *id, group, taken) {
                 Ok(counter) => counters.push(counter),
+                Err(error) if *is_stand_in && error.is_instance_of::<PyRuntimeError>(py) => {
+                    return Err(PyRuntimeError::new_err(format!(
+                        "{}: {}",
+                        name(*id),
+                        error.value(py)
+                    )));
+                }
                 Err(error) if *is_stand_in => return Err(error),
                 // Python either mends the cause, or hands it back as a stand-in to be raised.
                 Err(_) => unusual.push((*id, param.clone(), (*fields).clone())),

@@ -16,15 +16,15 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::dlpack::Exchange;
-use super::torch_storage::Sizes;
+use super::torch_native::{Asked, Native};
 use crate::errors::wrong_type;
 
-/// The bytes from which a storage is held. That takes about 0.1 µs, and stepping this many takes 4.
-const LARGE: usize = 1 << 16;
+/// The bytes from which a storage is held. glibc may unmap a block this large as soon as it is freed.
+const LARGE: usize = 128 << 10;
 
 pub struct Torch {
     exchange: Exchange,
-    sizes: Option<Sizes>,
+    native: Option<Native>,
     /// Tensor and Parameter. A subclass may mean anything by its memory, so it goes through Python.
     plain_types: [Py<PyType>; 2],
     pub has_gil: bool,
@@ -50,7 +50,7 @@ impl Torch {
             untyped_storage: tensor.getattr("untyped_storage")?.unbind(),
             is_neg: tensor.getattr("is_neg")?.unbind(),
             exchange: Exchange::of(&tensor)?,
-            sizes: Sizes::find(module.py())?,
+            native: Native::find(module.py())?,
             plain_types: [tensor.cast_into()?.unbind(), parameter.cast_into()?.unbind()],
             strided: module.getattr("strided")?.unbind(),
             sparse_coo: module.getattr("sparse_coo")?.unbind(),
@@ -61,9 +61,20 @@ impl Torch {
         self.plain_types.iter().any(|plain| plain.as_ptr() == value.get_type_ptr().cast())
     }
 
+    /// `None` if it is not plain, or this torch can only be asked through Python.
+    #[inline(always)]
+    fn ask<'a>(&'a self, tensor: &'a Bound<PyAny>) -> Option<Asked<'a>> {
+        let native = self.native.as_ref().filter(|_| self.is_plain(tensor))?;
+        // SAFETY: both plain types are tensors.
+        Some(unsafe { native.about(tensor) })
+    }
+
     /// DLPack describes a negated view as if it were not. It may run Python code.
     pub fn is_negated(&self, tensor: &Bound<PyAny>) -> PyResult<bool> {
-        self.is_neg.bind(tensor.py()).call1((tensor,))?.is_truthy()
+        match self.ask(tensor) {
+            Some(asked) => Ok(asked.is_negated()),
+            None => self.is_neg.bind(tensor.py()).call1((tensor,))?.is_truthy(),
+        }
     }
 
     /// For a parameter, and its storage. It may run Python code, and so let other threads run.
@@ -81,8 +92,7 @@ impl Torch {
         if !self.is_plain(&tensor) {
             return Err(wrong_type("a parameter, gradient or state", "a plain tensor", &tensor));
         }
-        // SAFETY: it has just been found to be a tensor.
-        let bytes = || self.sizes.as_ref().and_then(|sizes| unsafe { sizes.bytes(&tensor) });
+        let bytes = || self.ask(&tensor).and_then(Asked::storage_size);
         let storage = storage || bytes().is_none_or(|bytes| bytes >= LARGE);
         let storage = storage.then(|| self.untyped_storage.bind(tensor.py()).call1((&tensor,)));
         Ok(Held { storage: storage.transpose()?, tensor })
@@ -96,12 +106,11 @@ impl Torch {
         let described = unsafe { self.exchange.view(&held.tensor) }?;
         // torch has no negative strides, so the span starts at the first element.
         let (span, element) = (described.view.span(), described.view.dtype.size());
-        let room = match (&held.storage, &self.sizes) {
-            (Some(storage), _) => room_in(storage, span.start)?,
-            // SAFETY: `hold` took only tensors.
-            (None, sizes) => {
-                sizes.as_ref().and_then(|it| unsafe { it.room(&held.tensor, element) })
-            }
+        let room = match (self.ask(&held.tensor), &held.storage) {
+            (Some(asked), _) => (asked.storage_size().zip(asked.storage_offset()))
+                .and_then(|(bytes, offset)| bytes.checked_sub(offset * element)),
+            (None, Some(storage)) => room_in(storage, span.start)?,
+            (None, None) => None,
         };
         if span.len() > room.unwrap_or(0) {
             let reason =

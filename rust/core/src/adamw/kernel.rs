@@ -190,10 +190,13 @@ impl<P: ValueFormat, M: MomentFormat, const SHORT: bool> OnLanes<P::Real>
                 let plain =
                     Options { is_grad_half: P::IS_HALF, has_penalty: false, has_peak: false };
                 let with_penalty = Options { has_penalty: true, ..plain };
+                let with_peak = Options { has_peak: true, ..plain };
                 if options == plain {
                     overlap!(plain);
                 } else if options == with_penalty {
                     overlap!(with_penalty);
+                } else if options == with_peak {
+                    overlap!(with_peak);
                 } else {
                     overlap!(options);
                 }

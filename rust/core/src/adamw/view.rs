@@ -189,6 +189,7 @@ impl View {
     }
 
     /// The addresses from the lowest byte to the highest.
+    #[inline]
     pub fn span(&self) -> Range<usize> {
         let (mut low, size) = (self.start.addr(), self.dtype.size());
         if self.is_dense() {
