@@ -6,9 +6,9 @@ mod numpy_class;
 mod options;
 mod torch_groups;
 mod torch_kernel;
+mod torch_native;
 mod torch_network;
 mod torch_state;
-mod torch_storage;
 mod torch_tensors;
 
 use pyo3::prelude::*;
