@@ -1,12 +1,14 @@
 """Epochs of batches, with a position that can be saved."""
 
-import itertools
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, cast
 
-from . import _core
+from . import _core, _frameworks
 from ._core import Batch, BatchConfig
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ class Position(TypedDict):
     batch_size: int
     shuffle: bool
     drop_last: bool
-    sampling: Sampling
+    sampling: Sampling | Literal["sampler"]
     seed: int
 
 
@@ -39,35 +41,97 @@ class _Data(Protocol):
     _examples: _core.Examples
 
 
-class Epochs(Generic[T]):
+@dataclass
+class Cursor:
+    """A place in an epoch. Each pass has its own, so an abandoned pass cannot move the position."""
+
+    epoch: int = 0
+    # The batches handed out.
+    batch: int = 0
+    is_started: bool = False
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 0 <= operator.index(value) < 2**64:
+        raise ValueError(f"{name} must be neither negative nor above 2**64 - 1, got {value}")
+    return operator.index(value)
+
+
+class Epochs:
     """What `Batches` and `ferrostep.torch.Loader` share: each `for` is the next epoch."""
 
-    _batcher: _core.Batcher
     # Whether a loaded position is waiting for its first batch.
     _is_restored = False
+    # The epoch that `set_epoch` named last.
+    _named: int | None = None
     # Our epoch's number minus the caller's, which differ if the caller lost count on resuming.
     _lead = 0
-    # The epoch that `set_epoch` moved on to from a loaded, finished one.
-    _moved_to: int | None = None
+    # The batches of the next named epoch that have been handed out already.
+    _head_start = 0
 
-    def _epoch(self) -> Iterator[T]:
-        raise NotImplementedError
-
-    def _current(self) -> _core.Batcher:
-        return self._batcher
-
-    def _start(self) -> Iterator[T]:
-        epoch = self._epoch()
-        self._is_restored = False
-        return epoch
-
-    def __iter__(self) -> Iterator[T]:
-        # The epoch starts at its first batch, since Lightning names it only after `iter`.
-        return itertools.chain.from_iterable(map(Epochs._start, [self]))
+    def __init__(self, data: _Data) -> None:
+        self._data, self._cursor = data, Cursor()
 
     def __len__(self) -> int:
-        """The number of batches in a whole epoch."""
-        return len(self._current())
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        """What the order depends on, besides the data."""
+        raise NotImplementedError
+
+    def _adopt_seed(self, state: Mapping[str, Any]) -> None:
+        """Takes a position's seed, if none was given."""
+
+    def _advances(self) -> bool:
+        """Whether a second pass with no `set_epoch` is another epoch."""
+        return True
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return self._data._examples.fingerprint()
+
+    def _fit(self) -> _frameworks.Fit | None:
+        """The Lightning run that trains on these batches, if the caller is part of one."""
+        if (trainer := _frameworks.running_trainer()) is None:
+            return None
+        fit = _frameworks.Fit(trainer)
+        if not any(_epochs_of(loader) is self for loader in fit.loaders):
+            return None
+        for loader, position in fit.take_positions():
+            if isinstance(epochs := _epochs_of(loader), Epochs):
+                (epochs.load_state_dict if fit.is_restarting else epochs._adopt_seed)(position)
+        return fit
+
+    def _start(self) -> Cursor:
+        """The cursor of a new pass."""
+        fit, cursor = self._fit(), self._cursor
+        if fit and fit.is_evaluating:
+            # Validating on the training batches leaves their position alone.
+            return Cursor(cursor.epoch)
+        epoch, batch = (cursor.epoch + 1, 0) if cursor.is_started else (cursor.epoch, cursor.batch)
+        self._head_start = 0
+        if self._is_restored and fit and len(self):
+            epoch, batch, first = fit.resume(epoch, batch, len(self), self._advances())
+            self._lead = first - (self._named or 0)
+            if fit.ends_after_one_batch:
+                self._lead, self._head_start = self._lead - 1, batch + 1
+        elif self._is_restored and self._named is not None:
+            if batch == len(self) and self._named > epoch:
+                epoch, batch = epoch + 1, 0
+            self._lead = epoch - self._named
+        self._is_restored, self._cursor = False, Cursor(epoch, batch, is_started=True)
+        return self._cursor
+
+    def _walk(self, batches: Callable[[int, int], Iterable[T]]) -> Iterator[T]:
+        """One pass. `batches` takes the epoch, and how many of its batches to skip."""
+        # The pass starts at its first batch, since Lightning names the epoch only after `iter`.
+        cursor = self._start()
+        for batch in batches(cursor.epoch, cursor.batch):
+            cursor.batch += 1
+            yield batch
+        cursor.epoch, cursor.batch, cursor.is_started = cursor.epoch + 1, 0, False
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `for` is, counted from 0. A loop need not call this.
@@ -75,33 +139,18 @@ class Epochs(Generic[T]):
         After `load_state_dict`, no batch is lost or repeated: an unfinished epoch is finished
         first, and a finished one is passed over if `epoch` is later.
         """
-        batcher = self._current()
-        saved, batch = batcher.position()
-        # Resuming towards `max_steps`, Lightning ends that epoch after one batch. It goes on.
-        if (saved, batch) == (self._moved_to, 1) and len(batcher) > 1:
-            self._is_restored, self._moved_to = True, None
-        if not self._is_restored:
-            batcher.seek(max(epoch + self._lead, 0) if self._lead else epoch, 0)
+        epoch, fit = _count("epoch", epoch), self._fit()
+        if fit and fit.is_evaluating:
             return
-        if batch == len(batcher) and epoch > saved:
-            saved, batch, self._moved_to = saved + 1, 0, saved + 1
-        batcher.seek(saved, batch)
-        self._lead = saved - epoch
-
-    @property
-    def sampler(self) -> SimpleNamespace:
-        """Where frameworks, and loops written for a `DataLoader`, look for `set_epoch`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
-
-    @property
-    def batch_sampler(self) -> Iterable[list[int]] | None:
-        """There is none. Lightning looks for it wherever there is a `sampler`."""
-        return None
+        self._named = epoch
+        if not self._is_restored:
+            self._cursor = Cursor(max(epoch + self._lead, 0), self._head_start)
 
     def state_dict(self) -> Position:
         """The position after the last batch handed out, as a small dict that JSON can hold."""
-        state: Position = json.loads(self._batcher.state())
-        return state
+        self._fit()
+        place = {"version": 1, "epoch": self._cursor.epoch, "batch": self._cursor.batch}
+        return cast(Position, {**place, "data": self._fingerprint, **self._settings()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` continue from `state`, saved on the same data and settings.
@@ -111,11 +160,25 @@ class Epochs(Generic[T]):
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, not {type(state).__name__}")
-        self._current().restore(json.dumps(dict(state)))
-        self._is_restored = True
+        for key, ours in {"version": 1, "data": self._fingerprint, **self._settings()}.items():
+            if state.get(key) != ours:
+                was, now = (json.dumps(it, default=repr) for it in (state.get(key), ours))
+                raise ValueError(
+                    "the saved position does not belong to these batches: "
+                    f"{key} was {was} and is now {now}"
+                )
+        epoch, batch = (_count(f"the saved {key}", state.get(key)) for key in ("epoch", "batch"))
+        if batch and batch > len(self):
+            raise ValueError(f"the saved batch, {batch}, is past the end of an epoch")
+        self._cursor, self._is_restored, self._named = Cursor(epoch, batch), True, None
 
 
-class Batches(Epochs[Batch]):
+def _epochs_of(loader: Any) -> Any:
+    """A `Loader` has its epochs, and `Batches` are their own."""
+    return getattr(loader, "_order", loader)
+
+
+class Batches(Epochs):
     """What `ExampleSet.batches` returns. Each `for` over it is the next epoch.
 
     The order depends only on the data, the settings, the seed and the epoch, in every release.
@@ -133,6 +196,9 @@ class Batches(Epochs[Batch]):
         [[2]]
     """
 
+    #: There is none. Lightning looks for it wherever there is a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         data: _Data,
@@ -142,11 +208,26 @@ class Batches(Epochs[Batch]):
         rank: int,
         world_size: int,
     ) -> None:
+        super().__init__(data)
         self._arguments = (data, config, seed, sampling, rank, world_size)
         self._batcher = _core.Batcher(data._examples, *self._arguments[1:], False)
 
-    def _epoch(self) -> Iterator[Batch]:
-        return self._batcher.next_epoch()
+    def __iter__(self) -> Iterator[Batch]:
+        return self._walk(self._batcher.epoch)
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch."""
+        return len(self._batcher)
+
+    def _settings(self) -> dict[str, Any]:
+        _, config, seed, sampling, _, _ = self._arguments
+        batching = {key: getattr(config, key) for key in BatchOptions.__annotations__}
+        return {**batching, "sampling": str(sampling), "seed": int(seed)}
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where frameworks, and loops written for a `DataLoader`, look for `set_epoch`."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments, self.state_dict()
@@ -155,4 +236,4 @@ class Batches(Epochs[Batch]):
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        return f"<Batches: {len(self):,} an epoch from {self._arguments[0]!r}>"
+        return f"<Batches: {len(self):,} an epoch from {self._data!r}>"

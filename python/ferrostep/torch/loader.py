@@ -1,59 +1,79 @@
-"""Batches of an `ExampleSet` as dicts of tensors, in place of a `DataLoader`."""
+"""A `DataLoader` for an `ExampleSet`, whose batches the engine gathers."""
 
-import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar, Unpack
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.distributed
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler, get_worker_info
 
 from .. import _core
 from .._config import resolve
 from .._core import BatchConfig
-from ..batches import BatchOptions, Epochs, Position, Sampling
+from ..batches import BatchOptions, Cursor, Position, Sampling
 from ..examples import ExampleSet
 from ..examples.selection import FIELDS
 from ..examples.tensors import Row, default_keys
+from .order import Order
+from .samplers import sampler_of
 from .threads import openmp_entry_points
 
-T = TypeVar("T")
+# The options of a `DataLoader` that have no say in which rows a batch has.
+_FETCHING = inspect.signature(DataLoader).parameters.keys() - {
+    *BatchOptions.__annotations__,
+    *("dataset", "sampler", "batch_sampler"),
+}
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+@dataclass
+class _Collate:
+    """Makes a loader's batch of any rows."""
+
+    data: ExampleSet
+    keys: list[str]
+    is_weighted: bool = False
+
+    def tensors(self) -> _core.Tensors:
+        # torch's threads do not survive the fork that makes a worker.
+        openmp = None if get_worker_info() else openmp_entry_points()
+        return _core.Tensors(self.data._examples, self.keys, torch.Tensor, openmp)
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        batch = self.tensors().of([row.index for row in rows])
+        if self.is_weighted and "weight" in batch:
+            batch["weight"].fill_(1)
+        return batch
 
 
-class _RowNumbers:
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        loader = self._loader
-        batches, loader._is_restored = loader._current().next_epoch(), False
-        return (batch.index.tolist() for batch in loader._reported(batches))
+def _checked_keys(data: ExampleSet, keys: Iterable[str] | None) -> list[str]:
+    usual = default_keys(data._examples)
+    keys = usual if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    known = list(dict.fromkeys([*usual, *FIELDS]))
+    if unknown := [key for key in keys if key not in known]:
+        raise ValueError(f"keys: {_core.unknown_field_message(str(unknown[0]), known)}")
+    return keys
 
 
-class Loader(Epochs[dict[str, Any]]):
-    """Batches as dicts of tensors, for your own loop, Lightning or accelerate.
+class Loader(DataLoader[Any]):
+    """A `DataLoader` of dicts of tensors, for your own loop, Lightning or accelerate.
 
     A batch has `embedding`, `quality`, `reward`, `weight`, `index` and each extra, with text as
     lists. It also has `route`, `activations` and `attention` if the set does. Each `for` is the
-    next epoch, and unlike a `DataLoader` it shuffles unless told not to.
+    next epoch, and unlike torch's class it shuffles unless told not to.
 
     Args:
         data: The examples.
         config: Batch settings, which keywords override.
-        seed: What the order follows from. It must be the same on every rank.
+        seed: What the order follows from. It must be the same on every rank. If left out, it is
+            drawn from torch's generator, or taken from a loaded position.
         sampling: As for `ExampleSet.batches`.
-        rank: This process's rank. It is found from `torch.distributed` if left out.
+        rank: This process's rank. It is found from `torch.distributed` if left out, except that
+            Lightning and accelerate divide the rows themselves.
         world_size: The number of ranks, likewise. 1 gives every rank all the rows.
         keys: The fields and extras that a batch has, if not the usual ones.
-        **options: `batch_size`, which is for each rank, `shuffle` and `drop_last`. All ranks get
-            batches of the same sizes: as with `DistributedSampler`, the last is filled up with
-            fewer than `world_size` repeated rows.
+        **options: `batch_size`, which is for each rank, `shuffle`, `drop_last`, and any other
+            option of a `DataLoader`. Workers only make it slower.
 
     Example:
         >>> import ferrostep as fs
@@ -63,120 +83,106 @@ class Loader(Epochs[dict[str, Any]]):
         [tensor([7, 8]), tensor([9])]
     """
 
-    # accelerate copies this to the `DataLoader` that it makes. Its own default would need workers.
-    prefetch_factor = None
-
     def __init__(
         self,
-        data: ExampleSet,
+        data: ExampleSet | None = None,
         config: BatchConfig | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         sampling: Sampling = "uniform",
         rank: int | None = None,
         world_size: int | None = None,
         keys: Iterable[str] | None = None,
-        **options: Unpack[BatchOptions],
+        **options: Any,
     ) -> None:
+        # Lightning builds a loader again from its public attributes, with a sampler of its own.
+        data = options.pop("dataset", data)
+        sampler, batch_sampler = options.pop("sampler", None), options.pop("batch_sampler", None)
         if not isinstance(data, ExampleSet):
             raise TypeError(f"data must be an ExampleSet, not {type(data).__name__}")
-        usual = default_keys(data._examples)
-        self._keys = usual if keys is None else [keys] if isinstance(keys, str) else list(keys)
-        known = list(dict.fromkeys([*usual, *FIELDS]))
-        if unknown := [key for key in self._keys if key not in known]:
-            raise ValueError(f"keys: {_core.unknown_field_message(str(unknown[0]), known)}")
-        self.dataset = data
-        self._config = resolve(BatchConfig, "config", config, **options)
-        self._seed, self._sampling, self._given = seed, sampling, (rank, world_size)
-        self._build(self._place())
+        fetching = {name: options.pop(name) for name in _FETCHING & options.keys()}
+        self.config = config = resolve(BatchConfig, "config", config, **options)
+        self.seed, self.rank, self.world_size = seed, rank, world_size
+        self.keys = _checked_keys(data, keys)
+        # Lightning's samplers divide weighted draws among ranks, or switch them off to overfit.
+        is_lightnings = isinstance(sampler, DistributedSampler | SequentialSampler)
+        if sampling in ("weighted", "balanced") and not (sampler is None or is_lightnings):
+            raise ValueError(f'sampling="{sampling}" and a sampler cannot both choose the rows')
+
+        order = Order(data, config, seed, sampling, (rank, world_size), fetching.get("generator"))
+        collate = _Collate(data, self.keys)
+        if isinstance(fetching.get("collate_fn"), _Collate | None):
+            fetching["collate_fn"] = collate
+        is_own = sampler is None and batch_sampler is None
+        batching = {name: options[name] for name in BatchOptions.__annotations__ if name in options}
+        if batch_sampler is None:
+            batching |= {"batch_size": config.batch_size, "drop_last": config.drop_last}
+        if is_own:
+            sampler = sampler_of(order, has_rank=(rank, world_size) != (None, None))
+            batching.pop("shuffle", None)
+        rows = {"dataset": data, "sampler": sampler, "batch_sampler": batch_sampler}
+        super().__init__(**rows, **batching, **fetching)
+        if not is_own:
+            order.follow(vars(self)["batch_sampler"], sampler)
+        self._order, self.sampling = order, order.sampling
+        collate.is_weighted = order.sampling != "uniform"
 
     @property
-    def batch_size(self) -> int:
-        """The rows in a batch, on each rank."""
-        return self._config.batch_size
+    def batch_sampler(self) -> Any:
+        """Each batch's rows, for a framework to build its own loader on."""
+        # The seed is drawn by now, before a checkpoint can set torch's generator to a later state.
+        self._order.seed()
+        return vars(self)["batch_sampler"]
 
-    @property
-    def drop_last(self) -> bool:
-        """Whether a short last batch is left out."""
-        return self._config.drop_last
+    @batch_sampler.setter
+    def batch_sampler(self, batches: Any) -> None:
+        vars(self)["batch_sampler"] = batches
 
-    def _place(self) -> tuple[int, int]:
-        rank, world_size = self._given
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if _is_distributed() else 1
-        if rank is None and world_size != 1 and not _is_distributed():
-            raise ValueError("world_size needs a rank, since torch.distributed is not running")
-        if rank is None:
-            rank = 0 if world_size == 1 else torch.distributed.get_rank()
-        return rank, world_size
+    def _epoch(self, epoch: int, skipped: int) -> Iterable[dict[str, Any]]:
+        order, collate = self._order, self.collate_fn
+        if self.num_workers or self.pin_memory or not isinstance(collate, _Collate):
+            fetching = {name: getattr(self, name) for name in _FETCHING}
+            rows = order.batch_rows(epoch, skipped)
+            return DataLoader(self.dataset, batch_sampler=rows, **fetching)
+        if order.followed is not None:
+            return map(collate.tensors().of, order.batch_rows(epoch, skipped))
+        return collate.tensors().epoch(order.batcher(), epoch, skipped)
 
-    def _build(self, place: tuple[int, int]) -> None:
-        examples, settings = self.dataset._examples, (self._config, self._seed, self._sampling)
-        self._batcher, self._built_for = _core.Batcher(examples, *settings, *place, True), place
-        self._tensors = _core.Tensors(examples, self._keys, torch.Tensor, openmp_entry_points())
+    def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
+        return self._order._walk(self._epoch)
 
-    def _current(self) -> _core.Batcher:
-        # Lightning starts the process group only after it has been given the loader.
-        if (place := self._place()) != self._built_for:
-            restored = super().state_dict() if self._is_restored else None
-            epoch, batch = self._batcher.position()
-            self._build(place)
-            self._batcher.seek(epoch + bool(batch), 0)
-            if restored is not None:
-                self.load_state_dict(restored)
-        return self._batcher
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch."""
+        return len(self._order)
 
-    def _epoch(self) -> Iterator[dict[str, Any]]:
-        return self._reported(self._tensors.next_epoch(self._current()))
-
-    @property
-    def batch_sampler(self) -> Iterable[list[int]]:
-        """Each batch's rows, from which accelerate's `skip_first_batches` makes a `DataLoader`."""
-        return _RowNumbers(self)
-
-    def collate_fn(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """The batch of these rows, for such a `DataLoader`."""
-        batch = self._tensors.of([row.index for row in rows])
-        if self._sampling != "uniform" and "weight" in batch:
-            batch["weight"].fill_(1)
-        return batch
-
-    def _reported(self, batches: Iterator[T]) -> Iterator[T]:
-        accelerate = sys.modules.get("accelerate.state")
-        if accelerate is None or not accelerate.is_initialized():
-            return batches
-        return self._reporting(batches, accelerate.GradientState())
-
-    def _reporting(self, batches: Iterator[T], state: Any) -> Iterator[T]:
-        """Tells accelerate of the last batch, as its own loaders do.
-
-        `accumulate` then steps there, and `gather_for_metrics` drops the repeated rows.
-        """
-        total = self.batch_size * self._built_for[1]
-        self.remainder = -1 if self.drop_last else len(self.dataset) % total
-        state._add_dataloader(self)
-        try:
-            for number, batch in enumerate(batches, self._batcher.position()[1] + 1):
-                self.end_of_dataloader = number == len(self._batcher)
-                yield batch
-        finally:
-            state._remove_dataloader(self)
+    def set_epoch(self, epoch: int) -> None:
+        """Say which epoch the next `for` is, as `Batches.set_epoch` does."""
+        self._order.set_epoch(epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> Position:
         """The position after the last batch handed out. It is the same on every rank."""
-        # Once the process group has ended, the position is still that of the run under it.
-        if _is_distributed():
-            self._current()
-        return super().state_dict()
+        return self._order.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `for` continue from `state`, as `Batches.load_state_dict` does."""
+        self._order.load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {key: it for key, it in vars(self).items() if key not in ("_batcher", "_tensors")}
-        return {"version": 1, "attributes": plain, "position": self._batcher.position()}
+        return {"version": 2, "attributes": vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"])
-        self._build(self._built_for)
-        self._batcher.seek(*state["position"])
+        saved = state["attributes"]
+        if state["version"] > 1:
+            vars(self).update(saved)
+            return
+        rank, world_size = saved["_given"]
+        settings = {name: saved[f"_{name}"] for name in ("config", "seed", "sampling", "keys")}
+        Loader.__init__(self, saved["dataset"], rank=rank, world_size=world_size, **settings)
+        progress = {name: saved[name] for name in ("_is_restored", "_lead") if name in saved}
+        cursor = Cursor(*state["position"])
+        vars(self._order).update(progress, _cursor=cursor, _place=saved["_built_for"])
 
     def __repr__(self) -> str:
         return f"<Loader: {len(self):,} batches an epoch from {self.dataset!r}>"

@@ -6,7 +6,7 @@ use std::path::Path;
 use ferrostep_core::adamw::{
     AdamW, Dtype, Gradient, Moments, Options, Parameter, Rule, Shaped, View,
 };
-use ferrostep_core::data::{Batcher, Batching, OnError, Sampling, read_json};
+use ferrostep_core::data::{Batcher, Batching, OnError, Sampling, Share, read_json};
 use ferrostep_core::models::{Linear, Matrix, Model, Router, Tokenizer};
 use ferrostep_core::records::{BatchConfig, TrainingConfig};
 use ferrostep_core::runtime::{parallel, pool};
@@ -76,7 +76,8 @@ fn reads_batches_and_trains_on_the_digits() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/digits.jsonl");
     let (digits, _) = read_json(&[path], OnError::Raise, &|| Ok(())).unwrap();
     let batching = Batching::new(&BatchConfig::default(), Sampling::Balanced, 0);
-    let mut epoch = Batcher::new(digits.clone(), batching, 0, 1).unwrap().next_epoch().unwrap();
+    let mut epoch =
+        Batcher::new(digits.clone(), batching, Share::ALL).unwrap().epoch(0, 0).unwrap();
     while let Some(batch) = epoch.next_batch().unwrap() {
         assert_eq!(batch.embedding()[..64], digits.get(batch.rows()[0]).embedding);
     }

@@ -12,7 +12,7 @@ use pyo3::types::PyDict;
 use super::set::Examples;
 use crate::arguments::{choice, read};
 use crate::arrays;
-use crate::errors::{OrRaise, detach_if, interruptibly};
+use crate::errors::{OrRaise, detach_if};
 use crate::records::BatchConfig;
 
 #[pyclass(frozen, module = "ferrostep._core")]
@@ -22,8 +22,12 @@ pub struct Batcher {
 }
 
 impl Batcher {
-    pub fn start(&self, py: Python) -> PyResult<data::Epoch> {
-        detach_if(py, self.inner.set().len() > 1 << 14, || self.inner.next_epoch()).or_raise()
+    fn is_large(&self) -> bool {
+        self.inner.set().len() > 1 << 14
+    }
+
+    pub fn start(&self, py: Python, number: u64, skipped: usize) -> PyResult<data::Epoch> {
+        detach_if(py, self.is_large(), || self.inner.epoch(number, skipped)).or_raise()
     }
 }
 
@@ -49,8 +53,7 @@ impl Batcher {
             batching.batch_size = batching.batch_size.saturating_mul(usize::max(world_size, 1));
             share = Share::Even { rank, world_size };
         }
-        let inner =
-            examples.py().detach(|| data::Batcher::sharing(set, batching, share)).or_raise()?;
+        let inner = examples.py().detach(|| data::Batcher::new(set, batching, share)).or_raise()?;
         Ok(Self { examples: examples.unbind(), inner })
     }
 
@@ -58,26 +61,16 @@ impl Batcher {
         self.inner.sampler().batches()
     }
 
-    fn next_epoch(&self, py: Python) -> PyResult<Epoch> {
-        Ok(Epoch { examples: self.examples.clone_ref(py), inner: self.start(py)? })
+    fn epoch(&self, py: Python, number: u64, skipped: usize) -> PyResult<Epoch> {
+        Ok(Epoch { examples: self.examples.clone_ref(py), inner: self.start(py, number, skipped)? })
     }
 
-    fn position(&self) -> (u64, usize) {
-        self.inner.position()
-    }
-
-    fn seek(&self, epoch: &Bound<PyAny>, batch: usize) -> PyResult<()> {
-        self.inner.seek(read("epoch", epoch)?, batch).or_raise()
-    }
-
-    /// As JSON.
-    fn state(&self, py: Python) -> PyResult<String> {
-        Ok(serde_json::to_string(&interruptibly(py, |poll| self.inner.state(poll))?)
-            .expect("plain data serializes"))
-    }
-
-    fn restore(&self, py: Python, json: &str) -> PyResult<()> {
-        interruptibly(py, |poll| self.inner.restore(json, poll))
+    /// This process's rows in an epoch, with those that `drop_last` would leave out.
+    fn order(&self, py: Python, epoch: u64) -> PyResult<Vec<usize>> {
+        let mut order = Vec::new();
+        detach_if(py, self.is_large(), || self.inner.sampler().order(epoch, &mut order))
+            .or_raise()?;
+        Ok(order)
     }
 }
 

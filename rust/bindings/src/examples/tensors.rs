@@ -180,14 +180,21 @@ impl Tensors {
 
     fn of<'py>(&self, py: Python<'py>, indices: Vec<i64>) -> PyResult<Bound<'py, PyDict>> {
         let examples = self.0.examples.get();
-        let rows = indices.into_iter().map(|index| examples.row(index)).collect::<PyResult<_>>()?;
+        let rows: Vec<_> =
+            indices.into_iter().map(|index| examples.row(index)).collect::<PyResult<_>>()?;
         Host { openmp: self.0.openmp, threads: usize::MAX }
-            .lend(|| self.0.dict(py, data::Batch::of(&examples.set, rows).or_raise()?))
+            .lend(|| self.0.dict(py, data::Batch::of(&examples.set, &rows).or_raise()?))
     }
 
-    /// The next epoch of a batcher of the same set.
-    fn next_epoch(&self, py: Python, batcher: &Batcher) -> PyResult<TensorEpoch> {
-        Ok(TensorEpoch { recipe: Arc::clone(&self.0), inner: batcher.start(py)? })
+    /// An epoch of a batcher of the same set.
+    fn epoch(
+        &self,
+        batcher: &Bound<Batcher>,
+        number: u64,
+        skipped: usize,
+    ) -> PyResult<TensorEpoch> {
+        let inner = batcher.get().start(batcher.py(), number, skipped)?;
+        Ok(TensorEpoch { recipe: Arc::clone(&self.0), inner })
     }
 }
 

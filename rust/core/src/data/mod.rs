@@ -1,5 +1,6 @@
 //! Examples in columns: reading, writing, selecting and batching them.
 
+mod batch;
 mod batcher;
 mod buffer;
 mod builder;
@@ -20,11 +21,11 @@ mod sampler;
 mod scratch;
 mod select;
 mod set;
-mod slab;
 mod summary;
 mod table;
 
-pub use batcher::{Batcher, BatcherState, Epoch};
+pub use batch::Batch;
+pub use batcher::{Batcher, Epoch};
 pub use buffer::{Storage, Values};
 pub use builder::Builder;
 pub use column::Column;
@@ -38,6 +39,5 @@ pub use number::{Family, Number};
 pub use sampler::{Batching, Sampler, Sampling, Share};
 pub use select::Filter;
 pub use set::ExampleSet;
-pub use slab::Batch;
 pub use summary::{Spread, Summary, Widths};
 pub use table::{Coded, NumberColumn, Table};
