@@ -1,10 +1,11 @@
 """Epochs of batches, with a position that can be saved."""
 
 import functools
+import itertools
 import json
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, cast
 
@@ -41,14 +42,23 @@ class _Data(Protocol):
     _examples: _core.Examples
 
 
-@dataclass
 class Cursor:
     """A place in an epoch. Each pass has its own, so an abandoned pass cannot move the position."""
 
-    epoch: int = 0
-    # The batches handed out.
-    batch: int = 0
-    is_started: bool = False
+    _ticks: Iterator[bool] | None = None
+
+    def __init__(self, epoch: int = 0, batch: int = 0, is_started: bool = False) -> None:
+        self.epoch, self._first, self.is_started = epoch, batch, is_started
+
+    @property
+    def batch(self) -> int:
+        """The epoch's batches that have been handed out."""
+        return self._first + sys.maxsize - operator.length_hint(self._ticks, sys.maxsize)
+
+    def counting(self, batches: Iterable[T]) -> Iterator[T]:
+        """Moves on with each batch. A generator would add a twentieth to a small batch's time."""
+        self._ticks = itertools.repeat(True, sys.maxsize)
+        return itertools.compress(batches, self._ticks)
 
 
 def _count(name: str, value: Any) -> int:
@@ -126,12 +136,15 @@ class Epochs:
 
     def _walk(self, batches: Callable[[int, int], Iterable[T]]) -> Iterator[T]:
         """One pass. `batches` takes the epoch, and how many of its batches to skip."""
+
         # The pass starts at its first batch, since Lightning names the epoch only after `iter`.
-        cursor = self._start()
-        for batch in batches(cursor.epoch, cursor.batch):
-            cursor.batch += 1
-            yield batch
-        cursor.epoch, cursor.batch, cursor.is_started = cursor.epoch + 1, 0, False
+        def stages() -> Iterator[Iterator[T]]:
+            cursor = self._start()
+            yield cursor.counting(batches(cursor.epoch, cursor.batch))
+            if cursor is self._cursor:
+                self._cursor = Cursor(cursor.epoch + 1)
+
+        return itertools.chain.from_iterable(stages())
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `for` is, counted from 0. A loop need not call this.

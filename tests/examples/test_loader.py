@@ -157,7 +157,8 @@ def test_a_position_brings_its_seed_unless_one_was_given():
     resumed.load_state_dict(position)
     with pytest.raises(ValueError, match="drop_last was true and is now false"):
         resumed.load_state_dict({**position, "seed": 1, "drop_last": True})
-    assert [rows_of(resumed), rows_of(resumed)] == [rows_of(epoch), rows_of(first)]
+    copies, expected = [copy.deepcopy(first), resumed], [rows_of(epoch), rows_of(first)]
+    assert all([rows_of(other), rows_of(other)] == expected for other in copies)
     with pytest.raises(ValueError, match=r"seed was \d+ and is now 7"):
         Loader(DATA, batch_size=5, seed=7).load_state_dict(position)
 

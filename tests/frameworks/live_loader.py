@@ -106,6 +106,14 @@ def test_resuming_shortened_epochs(saving, tmp_path):
     check_every_checkpoint(tmp_path, unseeded, saving, steps=15, limit_train_batches=5)
 
 
+@pytest.mark.parametrize("saving", ["each step", "each epoch", "each step to max_steps"])
+@pytest.mark.parametrize("estimates", [False, True])
+def test_resuming_with_a_new_loader_for_each_epoch(saving, estimates, tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "train_dataloader", lambda _: loader(), raising=False)
+    options = {"reload_dataloaders_every_n_epochs": 1, "estimates": estimates}
+    check_every_checkpoint(tmp_path, lambda: None, saving, **options)
+
+
 def test_a_resumed_run_resumes_again(tmp_path):
     options = {"max_epochs": None, "max_steps": 24}
     unbroken, _ = fit(loader, checkpoints=ModelCheckpoint(tmp_path, "{step}", save_top_k=-1))
@@ -152,6 +160,14 @@ def test_a_rebuilt_loader_keeps_its_keys_and_stops_weighting():
     _, trainer = fit(lambda: Loader(data, sampling="weighted", keys=keys), overfit_batches=1)
     (batch,) = trainer.train_dataloader
     assert list(batch) == keys and batch["weight"].tolist() == list(range(9))
+
+
+def test_a_loader_reaches_a_spawned_rank():
+    torch.multiprocessing.spawn(iterate_on_rank, (unseeded(),))
+
+
+def iterate_on_rank(_, batches):
+    assert sorted(itertools.chain(*rows_of(batches))) == list(range(30))
 
 
 def test_fabric_saves_the_position(tmp_path):

@@ -77,12 +77,17 @@ def check_resuming(folder):
     def two():
         return {"long": one()(), "short": Loader(examples(9), batch_size=4)}
 
+    def own_rows():
+        seed_ranks_apart(0)
+        return Loader(examples(20)[dist.get_rank() :: 2], batch_size=4)
+
     for number, (make, options) in enumerate(
         [
             (one(), {"estimates": True, "validation": "same"}),
             (one(seed=3), {}),
             (one(sampling="weighted"), {}),
             (two, {}),
+            (own_rows, {"use_distributed_sampler": False}),
         ]
     ):
         saved = f"{folder}/{number}"

@@ -1,5 +1,6 @@
 """A `DataLoader` for an `ExampleSet`, whose batches the engine gathers."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,13 +35,20 @@ class _Collate:
     keys: list[str]
     is_weighted: bool = False
 
-    def tensors(self) -> _core.Tensors:
-        # torch's threads do not survive the fork that makes a worker.
-        openmp = None if get_worker_info() else openmp_entry_points()
+    def _new_tensors(self, openmp: tuple[int, int] | None) -> _core.Tensors:
         return _core.Tensors(self.data._examples, self.keys, torch.Tensor, openmp)
 
+    @functools.cached_property
+    def tensors(self) -> _core.Tensors:
+        return self._new_tensors(openmp_entry_points())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data, self.keys, self.is_weighted)
+
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        batch = self.tensors().of([row.index for row in rows])
+        # torch's threads do not survive the fork that makes a worker.
+        tensors = self._new_tensors(None) if get_worker_info() else self.tensors
+        batch = tensors.of([row.index for row in rows])
         if self.is_weighted and "weight" in batch:
             batch["weight"].fill_(1)
         return batch
@@ -145,8 +153,8 @@ class Loader(DataLoader[Any]):
             rows = order.batch_rows(epoch, skipped)
             return DataLoader(self.dataset, batch_sampler=rows, **fetching)
         if order.followed is not None:
-            return map(collate.tensors().of, order.batch_rows(epoch, skipped))
-        return collate.tensors().epoch(order.batcher(), epoch, skipped)
+            return map(collate.tensors.of, order.batch_rows(epoch, skipped))
+        return collate.tensors.epoch(order.batcher(), epoch, skipped)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
         return self._order._walk(self._epoch)

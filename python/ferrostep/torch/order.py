@@ -32,7 +32,7 @@ def _from_rank_zero(seed: int) -> int:
 class Order(Epochs):
     """A loader's epochs of rows: the engine's own, or those of the batch sampler `followed`."""
 
-    # A `DistributedSampler` over all rows, which says the rank and the epoch.
+    # A given `DistributedSampler`, which says the rank and the epoch.
     _dealer: DistributedSampler[Any] | None = None
     followed: Iterable[list[int]] | None = None
     _has_seed = _is_agreed = False
@@ -55,7 +55,8 @@ class Order(Epochs):
         self._given_seed, self._asked_place, self._seed_source = seed, asked_place, seed_source
         # Holds the seed if none was given. accelerate copies rank 0's to the other ranks.
         self.generator = torch.Generator()
-        self._batcher()
+        # The engine checks the settings now, and not at the first batch.
+        self._batcher(0 if seed is None else seed, self.place())
 
     def follow(self, batches: Iterable[list[int]], sampler: object) -> None:
         """Take the rows from `batches`, which are made of `sampler` unless that is None.
@@ -82,7 +83,8 @@ class Order(Epochs):
         """This process's rank and the number of ranks. The group may start after the loader."""
         (rank, world_size), group_size = self._asked_place, _group_size()
         if world_size is None:
-            world_size = 1 if rank is None and _frameworks.one_shards() else group_size or 1
+            is_alone = group_size < 2 or (rank is None and _frameworks.one_shards())
+            world_size = 1 if is_alone else group_size
         if rank is None and world_size != 1 and not group_size:
             raise ValueError("world_size needs a rank, since torch.distributed is not running")
         if rank is None:
@@ -115,26 +117,29 @@ class Order(Epochs):
         return self.generator.initial_seed() if self._has_seed else 0
 
     def _adopt_seed(self, state: Mapping[str, Any]) -> None:
-        if isinstance(seed := state.get("seed"), int) and 0 <= seed < 2**64:
+        seed, is_ours = state.get("seed"), state.get("data") == self._fingerprint
+        if is_ours and isinstance(seed, int) and 0 <= seed < 2**64:
             self._keep_seed(seed)
 
-    def _batcher(self) -> _core.Batcher:
-        seed = self.seed() if self._has_seed else self._given_seed
-        settings = (self.config, 0 if seed is None else seed, self.sampling, *self.place())
+    def _batcher(self, seed: int, place: tuple[int, int]) -> _core.Batcher:
+        settings = (self.config, seed, self.sampling, *place)
         if self._cached is None or self._cached[0] != settings:
             self._cached = settings, _core.Batcher(self.data._examples, *settings, True)
         return self._cached[1]
 
     def batcher(self) -> _core.Batcher:
         """The engine's batcher for a pass, with one seed on all ranks."""
-        world_size, seed = self.place()[1], self.seed()
-        if world_size > 1 and self._draws_seed() and not self._is_agreed:
-            self._keep_seed(_from_rank_zero(seed))
+        place = self.place()
+        if place[1] > 1 and self._draws_seed() and not self._is_agreed:
+            self._keep_seed(_from_rank_zero(self.seed()))
             self._is_agreed = True
-        return self._batcher()
+        return self._batcher(self.seed(), place)
 
     def __len__(self) -> int:
-        return len(self._batcher() if self.followed is None else self.followed)  # type: ignore[arg-type]
+        if self.followed is not None:
+            return len(self.followed)  # type: ignore[arg-type]
+        rows, size = len(self.data), self.config.batch_size * self.place()[1]
+        return rows // size if self.config.drop_last else -(-rows // size)
 
     def batch_rows(self, epoch: int, skipped: int) -> Iterator[list[int]]:
         """The rows of each of an epoch's batches, but for the `skipped` first ones."""
@@ -194,10 +199,19 @@ class Order(Epochs):
             )
         return super().state_dict()
 
+    def _for_this_rank(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Lightning saves only rank 0's position. A rank with rows of its own takes its counts."""
+        trainer = _frameworks.running_trainer()
+        has_own_rows = self._place[1] == 1 and state.get("data") != self._fingerprint
+        if trainer is not None and trainer.global_rank > 0 and has_own_rows:
+            return {**state, "data": self._fingerprint, "seed": self.seed()}
+        return state
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         before, seed = dict(vars(self)), self.generator.initial_seed()
         try:
             if isinstance(state, Mapping):
+                state = self._for_this_rank(state)
                 self._adopt_seed(state)
                 if self._dealer is not None and state.get("sampling") == self.sampling:
                     # The saved run had the engine's order, so this one goes on in it.
@@ -210,6 +224,10 @@ class Order(Epochs):
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy goes on after the last batch handed out.
-        cursor = Cursor(self._cursor.epoch, self._cursor.batch)
-        return {**vars(self), "_cursor": cursor, "_cached": None}
+        # A copy goes on after the last batch handed out. A generator cannot be sent to a spawned
+        # process, so its seed stands in for it.
+        cursor, seed = Cursor(self._cursor.epoch, self._cursor.batch), self.generator.initial_seed()
+        return {**vars(self), "_cursor": cursor, "generator": seed, "_cached": None, "_lent": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator().manual_seed(state["generator"]))

@@ -8,7 +8,7 @@ use super::gather::STREAMS;
 use super::{ExampleSet, Extra, VectorField};
 use crate::Result;
 use crate::runtime::memory::{self, Aligned};
-use crate::runtime::parallel;
+use crate::runtime::parallel::{self, Disjoint};
 
 /// An extra of up to this size a row, such as a label or an id, is gathered with the embeddings,
 /// where its cache misses cost least. A larger one waits until it is asked for.
@@ -20,82 +20,91 @@ pub(super) struct BatchBuffer {
     width: usize,
     embedding: Aligned<f32>,
     /// Quality, reward and weight, one whole column after another.
-    scalars: Vec<f32>,
-    index: Vec<i64>,
+    scalars: Aligned<f32>,
+    index: Aligned<i64>,
     /// For each extra, its size a row and its bytes. Both are 0 unless it is small.
-    extras: Vec<(usize, Vec<u8>)>,
+    extras: Vec<(usize, Aligned<u8>)>,
 }
 
 impl BatchBuffer {
-    fn new(set: &ExampleSet, capacity: usize) -> Result<Self> {
+    fn new(set: &ExampleSet, capacity: usize) -> Result<Box<Self>> {
         let (width, sizes) = (set.width(), set.extras().iter().map(|extra| extra.kind.row_bytes()));
         let sizes = sizes.map(|size| size.filter(|&size| size <= SMALL_EXTRA_BYTES).unwrap_or(0));
-        Ok(Self {
+        Ok(Box::new(Self {
             rows: memory::zeroed(capacity)?,
             width,
             embedding: Aligned::zeroed(capacity.saturating_mul(width))?,
-            scalars: memory::zeroed(3 * capacity)?,
-            index: memory::zeroed(capacity)?,
+            scalars: Aligned::zeroed(3 * capacity)?,
+            index: Aligned::zeroed(capacity)?,
             extras: sizes
-                .map(|size| Ok((size, memory::zeroed(capacity * size)?)))
+                .map(|size| Ok((size, Aligned::zeroed(capacity * size)?)))
                 .collect::<Result<_>>()?,
-        })
+        }))
     }
 
     fn capacity(&self) -> usize {
         self.index.len()
     }
+}
 
-    /// Cuts the buffer into runs of at most `size` rows. `ahead` starts with the buffer's rows.
-    fn cut<'a>(&'a mut self, ahead: &'a [usize], size: usize, runs: &mut Vec<Run<'a>>) {
-        let (count, capacity, width) = (self.rows.len(), self.capacity(), self.width);
-        let (mut embedding, mut index) = (&mut self.embedding[..], &mut self.index[..]);
-        let mut scalars = &mut self.scalars[..];
-        let mut scalars = [(); 3].map(|()| take(&mut scalars, capacity));
-        let mut extras: SmallVec<[_; 4]> =
-            self.extras.iter_mut().map(|(size, bytes)| (*size, &mut bytes[..])).collect();
-        for start in (0..count).step_by(size) {
-            let len = size.min(count - start);
-            runs.push(Run {
-                ahead: &ahead[start..],
-                embedding: take(&mut embedding, len * width),
-                scalars: scalars.each_mut().map(|column| take(column, len)),
-                index: take(&mut index, len),
-                extras: extras.iter_mut().map(|(size, bytes)| take(bytes, len * *size)).collect(),
-            });
+/// A buffer that several threads fill, each its own rows.
+struct SharedBuffer<'a> {
+    /// The buffer's rows, and then those that follow it, to prefetch.
+    ahead: &'a [usize],
+    len: usize,
+    capacity: usize,
+    embedding: Disjoint<'a, f32>,
+    scalars: Disjoint<'a, f32>,
+    index: Disjoint<'a, i64>,
+    small_extras: SmallVec<[(&'a Extra, usize, Disjoint<'a, u8>); 2]>,
+}
+
+impl<'a> SharedBuffer<'a> {
+    fn new(buffer: &'a mut BatchBuffer, set: &'a ExampleSet, ahead: &'a [usize]) -> Self {
+        let (len, capacity) = (buffer.rows.len(), buffer.capacity());
+        let small = set.extras().iter().zip(&mut buffer.extras).filter(|(_, (size, _))| *size > 0);
+        Self {
+            ahead,
+            len,
+            capacity,
+            embedding: Disjoint::new(&mut buffer.embedding),
+            scalars: Disjoint::new(&mut buffer.scalars),
+            index: Disjoint::new(&mut buffer.index),
+            small_extras: small
+                .map(|(extra, (size, bytes))| (extra, *size, Disjoint::new(bytes)))
+                .collect(),
         }
     }
-}
 
-fn take<'a, T>(values: &mut &'a mut [T], len: usize) -> &'a mut [T] {
-    values.split_off_mut(..len).expect("the buffer has room for its rows")
-}
-
-/// Consecutive rows of one buffer, which one thread fills.
-struct Run<'a> {
-    /// The run's rows, and then those that follow it, to prefetch.
-    ahead: &'a [usize],
-    embedding: &'a mut [f32],
-    scalars: [&'a mut [f32]; 3],
-    index: &'a mut [i64],
-    extras: SmallVec<[&'a mut [u8]; 4]>,
-}
-
-impl Run<'_> {
-    fn fill(&mut self, set: &ExampleSet, keeps_weights: bool) {
-        let rows = &self.ahead[..self.index.len()];
-        let extras = set.extras().iter().zip(&mut self.extras);
-        let small: SmallVec<[_; 4]> = extras.filter(|(_, bytes)| !bytes.is_empty()).collect();
-        rows.iter().for_each(|&row| memory::prefetch(set.scalars(row)));
-        small.iter().for_each(|(extra, _)| set.prefetch_extra(extra, rows));
-        set.copy_rows(VectorField::Embedding, self.ahead, 0, set.width(), self.embedding);
-        for (extra, bytes) in small {
-            set.copy_extra(extra, rows, bytes.len() / rows.len(), bytes);
+    /// Fills the `count` rows from `start` on, as far as the buffer has them.
+    ///
+    /// # Safety
+    /// No other call on this buffer may have any of these rows.
+    unsafe fn fill(&self, set: &ExampleSet, start: usize, count: usize, keeps_weights: bool) {
+        let (width, len) = (set.width(), count.min(self.len.saturating_sub(start)));
+        if len == 0 {
+            return;
         }
-        let [quality, reward, weight] = &mut self.scalars;
+        let (ahead, rows) = (&self.ahead[start..], &self.ahead[start..][..len]);
+        // SAFETY: these rows of each column are this call's alone.
+        let (embedding, [quality, reward, weight], index) = unsafe {
+            let columns = [0, 1, 2].map(|at| self.scalars.slice(at * self.capacity + start, len));
+            (
+                self.embedding.slice(start * width, len * width),
+                columns,
+                self.index.slice(start, len),
+            )
+        };
+        rows.iter().for_each(|&row| memory::prefetch(set.scalars(row)));
+        self.small_extras.iter().for_each(|(extra, ..)| set.prefetch_extra(extra, rows));
+        set.copy_rows(VectorField::Embedding, ahead, 0, width, embedding);
+        for (extra, size, bytes) in &self.small_extras {
+            // SAFETY: these rows of the extra are this call's alone.
+            set.copy_extra(extra, rows, *size, unsafe { bytes.slice(start * size, len * size) });
+        }
         for (at, &row) in rows.iter().enumerate() {
             let scalars = set.scalars(row);
-            (quality[at], reward[at], self.index[at]) =
+            (quality[at], reward[at], index[at]) =
                 (scalars.quality, scalars.get_reward(), row as i64);
             weight[at] = if keeps_weights { scalars.weight } else { 1.0 };
         }
@@ -105,7 +114,8 @@ impl Run<'_> {
 /// The buffers of dropped batches, to use again while they are still in cache. Nobody waits for its
 /// lock, so a `fork` at any moment is safe.
 pub(super) struct Spares {
-    buffers: Mutex<Vec<BatchBuffer>>,
+    #[expect(clippy::vec_box, reason = "a batch is moved several times, and a box moves fast")]
+    buffers: Mutex<Vec<Box<BatchBuffer>>>,
     limit: usize,
 }
 
@@ -114,11 +124,15 @@ impl Spares {
         Self { buffers: Mutex::default(), limit }
     }
 
-    fn take(&self, rows: usize) -> Option<BatchBuffer> {
-        self.buffers.try_lock().ok()?.pop().filter(|buffer| buffer.capacity() >= rows)
+    /// The latest `count` buffers, in the order of their batches, so that a thread mostly fills those
+    /// that its cache holds.
+    fn take(&self, count: usize) -> SmallVec<[Box<BatchBuffer>; 32]> {
+        let Ok(mut buffers) = self.buffers.try_lock() else { return SmallVec::new() };
+        let older = buffers.len().saturating_sub(count);
+        buffers.drain(older..).collect()
     }
 
-    fn give(&self, buffer: BatchBuffer) {
+    fn give(&self, buffer: Box<BatchBuffer>) {
         if let Ok(mut buffers) = self.buffers.try_lock()
             && buffers.len() < self.limit
         {
@@ -130,7 +144,7 @@ impl Spares {
 /// Some rows, gathered into memory of their own.
 pub struct Batch {
     /// Empty only while the batch is dropped.
-    buffer: Option<BatchBuffer>,
+    buffer: Option<Box<BatchBuffer>>,
     spares: Weak<Spares>,
 }
 
@@ -156,32 +170,50 @@ impl Batch {
         keeps_weights: bool,
         spares: &Weak<Spares>,
     ) -> Result<Vec<Self>> {
-        let stock = spares.upgrade();
-        let buffer = |&size: &usize| {
-            let spare = stock.as_ref().and_then(|stock| stock.take(size));
-            spare.map_or_else(|| BatchBuffer::new(set, size), Ok)
-        };
-        // Spares come back in the order of their batches. Keeping that order gives a thread the
-        // buffers that its cache holds.
-        let mut buffers = sizes.iter().rev().map(buffer).collect::<Result<Vec<_>>>()?;
-        buffers.reverse();
+        let mut stock =
+            spares.upgrade().map(|it| it.take(sizes.len())).unwrap_or_default().into_iter();
+        let (mut batches, mut start) = (Vec::with_capacity(sizes.len()), 0);
+        for &size in sizes {
+            let spare = stock.next().filter(|buffer| buffer.capacity() >= size);
+            let mut buffer = spare.map_or_else(|| BatchBuffer::new(set, size), Ok)?;
+            buffer.rows.clear();
+            buffer.rows.extend_from_slice(&rows[start..][..size]);
+            batches.push(Self { buffer: Some(buffer), spares: spares.clone() });
+            start += size;
+        }
+        let mut ahead = rows;
+        let shared = Vec::from_iter(batches.iter_mut().map(|batch| {
+            let shared = SharedBuffer::new(batch.buffer_mut(), set, ahead);
+            ahead = &ahead[shared.len..];
+            shared
+        }));
 
+        // A task is a part of one large batch, or several small ones.
         let task = ExampleSet::rows_per_task(set.width());
         let task = if set.width() < 64 { task / 2 } else { (task * 2).next_multiple_of(STREAMS) };
-        let (mut runs, mut ahead) = (Vec::with_capacity(sizes.len() + rows.len() / task), rows);
-        for (buffer, &size) in buffers.iter_mut().zip(sizes) {
-            buffer.rows.clear();
-            buffer.rows.extend_from_slice(&ahead[..size]);
-            buffer.cut(ahead, task, &mut runs);
-            ahead = &ahead[size..];
-        }
-        let runs_per_task = task * sizes.len() / rows.len().max(1);
-        parallel::for_each_chunk(&mut runs, runs_per_task, |_, runs| {
-            runs.iter_mut().for_each(|run| run.fill(set, keeps_weights));
+        let size = sizes.iter().copied().fold(1, usize::max);
+        let (parts, together) = (size.div_ceil(task), (task / size).max(1));
+        parallel::for_each(shared.len().div_ceil(together) * parts, |number| {
+            for buffer in shared.iter().skip(number / parts * together).take(together) {
+                // SAFETY: each pair of a buffer and a part belongs to one task number.
+                unsafe { buffer.fill(set, number % parts * task, task, keeps_weights) };
+            }
         });
-        drop(runs);
-        let batch = |buffer| Self { buffer: Some(buffer), spares: spares.clone() };
-        Ok(buffers.into_iter().map(batch).collect())
+        drop(shared);
+        Ok(batches)
+    }
+
+    /// Asks for the start of each small column, which another core may have just written.
+    pub(super) fn prefetch(&self) {
+        let BatchBuffer { scalars, index, extras, .. } = self.buffer();
+        let columns = [bytemuck::cast_slice(scalars), bytemuck::cast_slice(index)];
+        for column in columns.into_iter().chain(extras.iter().map(|(_, bytes)| &bytes[..])) {
+            column.iter().step_by(memory::CACHE_LINE).take(8).for_each(|at| memory::prefetch(at));
+        }
+    }
+
+    fn buffer_mut(&mut self) -> &mut BatchBuffer {
+        self.buffer.as_mut().expect("a batch has its buffer until it is dropped")
     }
 
     fn buffer(&self) -> &BatchBuffer {
@@ -201,7 +233,7 @@ impl Batch {
 
     /// The rows' embeddings, to change. They do not move when the batch does.
     pub fn embedding_mut(&mut self) -> &mut [f32] {
-        let buffer = self.buffer.as_mut().expect("a batch has its buffer until it is dropped");
+        let buffer = self.buffer_mut();
         &mut buffer.embedding[..buffer.rows.len() * buffer.width]
     }
 

@@ -78,6 +78,7 @@ impl Epoch {
                 Batch::gather(set, rows, &sizes, !sampler.applies_weights(), &spares)?.into_iter();
             self.next += sizes.len();
         }
+        self.ready.as_slice().get(1).inspect(|later| later.prefetch());
         Ok(self.ready.next())
     }
 }
