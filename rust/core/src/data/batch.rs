@@ -47,6 +47,12 @@ impl BatchBuffer {
     }
 }
 
+/// Asks for values that another core has just written, and that are too few for the hardware to notice.
+fn prefetch_start<T>(values: &[T]) {
+    let lines = (0..size_of_val(values)).step_by(memory::CACHE_LINE).take(16);
+    lines.for_each(|offset| memory::prefetch(values.as_ptr().wrapping_byte_add(offset)));
+}
+
 /// A buffer that several threads fill, each its own rows.
 struct SharedBuffer<'a> {
     /// The buffer's rows, and then those that follow it, to prefetch.
@@ -111,32 +117,23 @@ impl<'a> SharedBuffer<'a> {
     }
 }
 
-/// The buffers of dropped batches, to use again while they are still in cache. Nobody waits for its
-/// lock, so a `fork` at any moment is safe.
-pub(super) struct Spares {
-    #[expect(clippy::vec_box, reason = "a batch is moved several times, and a box moves fast")]
-    buffers: Mutex<Vec<Box<BatchBuffer>>>,
-    limit: usize,
-}
+/// The buffers of dropped batches, to use again while they are still in cache. A buffer keeps its
+/// place in the group, and so its thread. A place has two, since a loop still holds one batch when it
+/// asks for the next. Nobody waits for a lock, so a `fork` at any moment is safe.
+pub(super) struct Spares(Vec<Mutex<[Option<Box<BatchBuffer>>; 2]>>);
 
 impl Spares {
-    pub fn new(limit: usize) -> Self {
-        Self { buffers: Mutex::default(), limit }
+    pub fn new(places: usize) -> Self {
+        Self((0..places).map(|_| Mutex::default()).collect())
     }
 
-    /// The latest `count` buffers, in the order of their batches, so that a thread mostly fills those
-    /// that its cache holds.
-    fn take(&self, count: usize) -> SmallVec<[Box<BatchBuffer>; 32]> {
-        let Ok(mut buffers) = self.buffers.try_lock() else { return SmallVec::new() };
-        let older = buffers.len().saturating_sub(count);
-        buffers.drain(older..).collect()
+    fn take(&self, place: usize) -> Option<Box<BatchBuffer>> {
+        self.0[place].try_lock().ok()?.iter_mut().find_map(Option::take)
     }
 
-    fn give(&self, buffer: Box<BatchBuffer>) {
-        if let Ok(mut buffers) = self.buffers.try_lock()
-            && buffers.len() < self.limit
-        {
-            buffers.push(buffer);
+    fn give(&self, place: usize, buffer: Box<BatchBuffer>) {
+        if let Ok(mut pair) = self.0[place].try_lock() {
+            *pair = [Some(buffer), pair.iter_mut().find_map(Option::take)];
         }
     }
 }
@@ -146,12 +143,14 @@ pub struct Batch {
     /// Empty only while the batch is dropped.
     buffer: Option<Box<BatchBuffer>>,
     spares: Weak<Spares>,
+    /// The batch's number among those that were gathered with it.
+    place: usize,
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
         if let (Some(spares), Some(buffer)) = (self.spares.upgrade(), self.buffer.take()) {
-            spares.give(buffer);
+            spares.give(self.place, buffer);
         }
     }
 }
@@ -170,15 +169,15 @@ impl Batch {
         keeps_weights: bool,
         spares: &Weak<Spares>,
     ) -> Result<Vec<Self>> {
-        let mut stock =
-            spares.upgrade().map(|it| it.take(sizes.len())).unwrap_or_default().into_iter();
+        let stock = spares.upgrade();
         let (mut batches, mut start) = (Vec::with_capacity(sizes.len()), 0);
-        for &size in sizes {
-            let spare = stock.next().filter(|buffer| buffer.capacity() >= size);
+        for (place, &size) in sizes.iter().enumerate() {
+            let spare = stock.as_ref().and_then(|stock| stock.take(place));
+            let spare = spare.filter(|buffer| buffer.capacity() >= size);
             let mut buffer = spare.map_or_else(|| BatchBuffer::new(set, size), Ok)?;
             buffer.rows.clear();
             buffer.rows.extend_from_slice(&rows[start..][..size]);
-            batches.push(Self { buffer: Some(buffer), spares: spares.clone() });
+            batches.push(Self { buffer: Some(buffer), spares: spares.clone(), place });
             start += size;
         }
         let mut ahead = rows;
@@ -194,7 +193,9 @@ impl Batch {
         let size = sizes.iter().copied().fold(1, usize::max);
         let (parts, together) = (size.div_ceil(task), (task / size).max(1));
         parallel::for_each(shared.len().div_ceil(together) * parts, |number| {
-            for buffer in shared.iter().skip(number / parts * together).take(together) {
+            let buffers = &shared[number / parts * together..];
+            prefetch_start(buffers);
+            for buffer in buffers.iter().take(together) {
                 // SAFETY: each pair of a buffer and a part belongs to one task number.
                 unsafe { buffer.fill(set, number % parts * task, task, keeps_weights) };
             }
@@ -203,13 +204,12 @@ impl Batch {
         Ok(batches)
     }
 
-    /// Asks for the start of each small column, which another core may have just written.
+    /// Asks for the start of each small column.
     pub(super) fn prefetch(&self) {
         let BatchBuffer { scalars, index, extras, .. } = self.buffer();
-        let columns = [bytemuck::cast_slice(scalars), bytemuck::cast_slice(index)];
-        for column in columns.into_iter().chain(extras.iter().map(|(_, bytes)| &bytes[..])) {
-            column.iter().step_by(memory::CACHE_LINE).take(8).for_each(|at| memory::prefetch(at));
-        }
+        prefetch_start(scalars);
+        prefetch_start(index);
+        extras.iter().for_each(|(_, bytes)| prefetch_start(bytes));
     }
 
     fn buffer_mut(&mut self) -> &mut BatchBuffer {

@@ -27,8 +27,7 @@ impl Batcher {
         let sampler = Sampler::new(&set, batching, share)?;
         let bytes = sampler.span(0..1).len().max(1) * set.width() * size_of::<f32>();
         let group = (GROUP_BYTES / bytes).clamp(1, GROUP_BATCHES);
-        // A loop still holds a batch or two when it asks for the next group.
-        let spares = Arc::new(Spares::new(group + 2));
+        let spares = Arc::new(Spares::new(group));
         Ok(Arc::new(Self { set, sampler, group, spares }))
     }
 
