@@ -3,12 +3,15 @@
 tests/frameworks/live_loader.py holds every assumption in this file to the real libraries.
 """
 
+import functools
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_FABRIC = ("lightning.fabric", "lightning_fabric")
 
 
 def _callers() -> Iterator[FrameType]:
@@ -18,12 +21,20 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def one_shards() -> bool:
-    """Whether the program uses a framework that expects to divide the rows among ranks itself."""
-    if any(name in sys.modules for name in (*_LIGHTNING, "lightning_fabric")):
-        return True
+def one_shards(group: object) -> bool:
+    """Whether the program uses a framework that expects to divide the rows among `group` itself."""
     accelerate = sys.modules.get("accelerate.state")
-    return accelerate is not None and accelerate.is_initialized()
+    if accelerate is not None and accelerate.is_initialized():
+        return True
+    return _has_lightning(id(group)) or running_trainer() is not None
+
+
+@functools.cache
+def _has_lightning(_group: int) -> bool:
+    """Whether a `Trainer` or a `Fabric` exists. The search is slow, so it is made once a group."""
+    names = [(name, "Trainer") for name in _LIGHTNING] + [(name, "Fabric") for name in _FABRIC]
+    kinds = tuple(filter(None, (getattr(sys.modules.get(it), kind, None) for it, kind in names)))
+    return bool(kinds) and any(issubclass(type(it), kinds) for it in gc.get_objects())
 
 
 def accelerate_starts_a_loop() -> bool:

@@ -150,10 +150,10 @@ class Functional(nn.Module):
         self.weight, self.options = nn.Parameter(torch.randn(1, 9)), types.SimpleNamespace(tanh=True)
 
     def forward(self, x):
-        x = F.gelu(self.first(x.view(x.size(0), x.shape[1] * x.shape[2])))
+        x = F.gelu(self.first(x.view(x.size(0), x.shape[1] * x.shape[2])).relu_())
         for layer in self.rest:
             x = layer(x).tanh() if self.options.tanh else torch.sigmoid(layer(x))
-        x = F.dropout(F.relu(x, inplace=True), 0.5, self.training)
+        x = F.dropout(F.relu(x), 0.5, self.training)
         return F.linear(torch.flatten(x, 1), self.weight).squeeze(-1)
 
 
@@ -293,7 +293,8 @@ def test_a_gradients_memory_is_reused_only_once_nothing_holds_it(keep):
         model.zero_grad(), backprop(*batch(width=300))
         return model[0].weight.grad
 
-    assert gradient().data_ptr() == gradient().data_ptr()
+    addresses = {gradient().data_ptr() for _ in range(3)}
+    assert len(addresses) == 1
     kept = keep(gradient())
     before = copy.deepcopy(kept)
     gradient(), gradient()
@@ -302,6 +303,7 @@ def test_a_gradients_memory_is_reused_only_once_nothing_holds_it(keep):
     assert (kept == before).all()
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
 def test_gradients_of_unusual_kinds_are_added_to():
     model, (x, y) = mlp(5, 3), batch()
     Backprop(model, CE())(x, y)

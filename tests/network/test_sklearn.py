@@ -283,9 +283,18 @@ def test_class_weights_in_pieces_that_lack_a_class():
         trained(y=TARGETS["labels"][1], class_weight="balanced")
 
 
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+def test_in_one_batch_a_weight_is_exactly_that_many_copies(convert):
+    copies, model = np.arange(60) % 4, MLPClassifier(max_iter=30, random_state=0)
+    weighted = clone(model).fit(convert(X[:60]), DIGIT[:60] > 4, copies)
+    rows = np.repeat(np.arange(60), copies)[::-1]
+    assert bits(weighted) == bits(model.fit(convert(X[rows]), DIGIT[rows] > 4))
+    compare(lambda model, x, y: model.fit(x[rows], y[rows], WEIGHTS[rows]), x=convert(X))
+
+
 def test_batches_that_weigh_nothing_are_passed_over():
     weights = np.arange(len(X)) < 200
-    ours = trained(weights=weights, shuffle=False)
+    ours = trained(weights=weights, shuffle=False, batch_size=100)
     assert bits(ours) == bits(clone(ours).fit(X[:200], DIGIT[:200]))
 
 
@@ -299,7 +308,7 @@ def test_weight_decay_shrinks_the_weights_apart_from_their_gradient():
 
 def test_dropout_slows_memorizing_repeats_and_is_off_in_predictions():
     noise = np.random.default_rng(0).integers(2, size=len(X))
-    plain, dropped = (trained(y=noise, max_iter=150, dropout=p) for p in (0, 0.5))
+    plain, dropped = (trained(y=noise, max_iter=150, batch_size=61, dropout=p) for p in (0, 0.5))
     assert dropped.loss_ > 2 * plain.loss_ and dropped.score(X, noise) < plain.score(X, noise)
     assert bits(dropped) == bits(clone(dropped).fit(X, noise))
     np.testing.assert_allclose(

@@ -27,7 +27,7 @@ def _train(case: Mapping[str, Any], arrays: Mapping[str, Array]) -> tuple[list[f
     outputs, losses = widths[-1] if case["loss"] == "squared" else 1, []
     for _ in range(settings["max_iter"]):
         loss, penalty, _ = network.epoch(x, y, None, rows, state, plan, _core.get_num_threads())
-        losses.append((loss / outputs + penalty) / len(x))
+        losses.append(loss / outputs + penalty)
     return losses, params
 
 

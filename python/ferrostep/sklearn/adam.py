@@ -29,6 +29,7 @@ _UNFINISHED = (
     "Stochastic Optimizer: Maximum iterations (%d) reached and the optimization hasn't converged "
     "yet."
 )
+_AUTO_BATCH = 200
 _ADVICE = "Lower learning_rate_init, or scale the inputs and the targets."
 # A loss this many times that of both the first weights and all-zero outputs has run away.
 _RUNAWAY = 100
@@ -93,9 +94,29 @@ def _split(model: Any, rows: Rows) -> tuple[Rows, Rows]:
     return replace(rows, numbers=kept), replace(rows, numbers=held)
 
 
+def _merged(rows: Rows) -> Rows:
+    """Each distinct row once, with the weight of all its copies, in an order that only values decide.
+
+    A batch of all the rows then has the same bits whether a row is repeated or weighted, as
+    scikit-learn asks of its estimators.
+    """
+    if isinstance(rows.x, tuple):
+        starts, columns, values = rows.x
+        spans = [slice(starts[row], starts[row + 1]) for row in rows.numbers]
+        inputs = (columns[span].tobytes() + values[span].tobytes() for span in spans)
+    else:
+        inputs = (rows.x[row].tobytes() for row in rows.numbers)
+    firsts, weights = dict[bytes, int](), np.zeros(len(rows.y))
+    for row, key in zip(rows.numbers.tolist(), inputs, strict=True):
+        first = firsts.setdefault(key + rows.y[row].tobytes(), row)
+        weights[first] += 1 if rows.weights is None else rows.weights[row]
+    kept = [row for _, row in sorted(firsts.items()) if weights[row]]
+    return replace(rows, weights=weights, numbers=np.array(kept, np.uintp))
+
+
 def _batch_size(model: Any, rows: int) -> int:
     if model.batch_size == "auto":
-        return min(200, rows)
+        return min(_AUTO_BATCH, rows)
     if model.batch_size > rows:
         warnings.warn(_CLIPPED, stacklevel=1)
     return min(int(model.batch_size), rows)
@@ -122,7 +143,7 @@ def _in_float32(model: Any, orders: list[str]) -> Iterator[None]:
 
 
 def fit(model: Any, rows: Rows, held_out: Rows | None, dtype: Any, incremental: bool) -> None:
-    """Train `model` in place. `dtype` is that in which scikit-learn would have its losses."""
+    """Train `model` in place. `dtype` is that in which scikit-learn would compute."""
     if model.early_stopping and incremental:
         raise ValueError("partial_fit does not support early_stopping=True")
     if model.early_stopping and held_out is None:
@@ -167,10 +188,15 @@ def _epochs(
     adam.ms, adam.vs = engine.singles(adam.ms, orders), engine.singles(adam.vs, orders)
     arrays = list(zip(model.coefs_ + model.intercepts_, adam.ms, adam.vs, strict=True))
     batch_size = _batch_size(model, count)
+    batches = rows
+    if batch_size == count <= _AUTO_BATCH and not (incremental or model.dropout):
+        batches = _merged(rows)
+        batch_size = max(len(batches.numbers), 1)
     network = engine.network(model, rows.x, orders, batch_size, model.dropout)
     network.steps = adam.t
     # scikit-learn clips probabilities at the precision of their type.
     ceiling = -math.log(np.finfo(dtype).eps)
+    loss_type = np.float64 if is_classifier(model) else dtype.type
     settings = adam.learning_rate_init, adam.beta_1, adam.beta_2, adam.epsilon
     seed = model._random_state.randint(2**63, dtype=np.uint64) if model.dropout else 0
     plan = batch_size, (*settings, model.weight_decay, model.alpha, ceiling), seed
@@ -181,7 +207,7 @@ def _epochs(
             model._random_state.shuffle(rows.numbers)
         try:
             loss, penalty, before = network.epoch(
-                rows.x, rows.y, rows.weights, rows.numbers, arrays, plan, engine.threads()
+                rows.x, rows.y, batches.weights, batches.numbers, arrays, plan, engine.threads()
             )
         finally:
             adam.t = network.steps
@@ -190,7 +216,7 @@ def _epochs(
         first = before if first is None else first
         model.n_iter_ += 1
         model.t_ += count
-        model.loss_ = dtype.type((loss / outputs + penalty) / count)
+        model.loss_ = loss_type(loss / outputs + penalty)
         model.loss_curve_.append(model.loss_)
         if model.verbose:
             print(f"Iteration {model.n_iter_}, loss = {model.loss_:.8f}")
@@ -208,7 +234,7 @@ def _epochs(
         if model.n_iter_ == model.max_iter:
             warnings.warn(_UNFINISHED % model.max_iter, ConvergenceWarning, stacklevel=1)
             break
-    has_risen = validation is None and first is not None and loss / count > _RUNAWAY * first
+    has_risen = validation is None and first is not None and loss > _RUNAWAY * first
     if has_risen and model.loss_ > _RUNAWAY * np.mean(np.square(rows.y, dtype=np.float64)):
         message = f"The fit diverged: its loss rose from {first / outputs:.3g} to {model.loss_:.3g}."
         warnings.warn(f"{message} {_ADVICE}", ConvergenceWarning, stacklevel=1)

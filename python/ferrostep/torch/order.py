@@ -83,7 +83,7 @@ class Order(Epochs):
         """This process's rank and the number of ranks. The group may start after the loader."""
         (rank, world_size), group_size = self._asked_place, _group_size()
         if world_size is None:
-            is_alone = group_size < 2 or (rank is None and _frameworks.one_shards())
+            is_alone = group_size < 2 or (rank is None and _frameworks.one_shards(dist.group.WORLD))
             world_size = 1 if is_alone else group_size
         if rank is None and world_size != 1 and not group_size:
             raise ValueError("world_size needs a rank, since torch.distributed is not running")

@@ -24,7 +24,7 @@ pub struct Epoch<'a> {
 /// What an epoch reports.
 #[derive(Default)]
 pub struct EpochLoss {
-    /// Each batch's mean loss times its number of rows, added up.
+    /// The mean of the batches' losses, where each counts as many times as it has rows.
     pub loss: f64,
     /// The same for the penalty.
     pub penalty: f64,
@@ -65,7 +65,8 @@ impl Epoch<'_> {
             let loss = work.backward(&weights, &Batch { rows, labels, seed, ..self.all }, poll)?;
             drop(weights);
             total.first.get_or_insert(loss.sum);
-            total.loss += loss.sum * rows.len() as f64;
+            let part = rows.len() as f64 / self.all.rows.len() as f64;
+            total.loss += loss.sum * part;
             if !total.loss.is_finite() {
                 break;
             }
@@ -76,7 +77,7 @@ impl Epoch<'_> {
                 rule(&Settings { weight_decay: 0.0, ..self.settings }),
             ];
             let squares = work.update(arrays, &rules);
-            total.penalty += 0.5 * self.penalty * squares * share * rows.len() as f64;
+            total.penalty += 0.5 * self.penalty * squares * share * part;
         }
         Ok(total)
     }

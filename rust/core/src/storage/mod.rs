@@ -25,15 +25,9 @@ pub fn parse_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Res
     parse(&bytes).map_err(|error| error.within(path.display()))
 }
 
-/// The first field, outside `ignored`, in which a saved JSON object differs from the present one.
-pub(crate) fn difference(
-    saved: &serde_json::Value,
-    present: &serde_json::Value,
-    ignored: &[&str],
-) -> Option<String> {
-    let mut fields =
-        present.as_object()?.iter().filter(|(key, _)| !ignored.contains(&key.as_str()));
-    let (key, ours) = fields.find(|&(key, ours)| saved[key] != *ours)?;
-    let within = saved[key].is_object().then(|| difference(&saved[key], ours, &[])).flatten();
+/// The first field in which a saved JSON object differs from the present one.
+pub(crate) fn difference(saved: &serde_json::Value, present: &serde_json::Value) -> Option<String> {
+    let (key, ours) = present.as_object()?.iter().find(|&(key, ours)| saved[key] != *ours)?;
+    let within = saved[key].is_object().then(|| difference(&saved[key], ours)).flatten();
     Some(within.unwrap_or_else(|| format!("{key} was {} and is now {ours}", saved[key])))
 }

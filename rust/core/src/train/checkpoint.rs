@@ -111,7 +111,7 @@ impl State {
             "this is the checkpoint of a run with a given number of epochs; to resume it, give that \
              too, as with TrainingConfig() or --num-epochs 100, or else use a new folder"
         );
-        if let Some(difference) = storage::difference(&content.run, &setup.identity, &[]) {
+        if let Some(difference) = storage::difference(&content.run, &setup.identity) {
             return Err(another_run(difference));
         }
         let is_ours = content.origin == setup.origin

@@ -64,9 +64,9 @@ fn agree(request: &Request, ours: Report) -> Result<Report> {
     let mut all = reports.next().ok_or_else(|| invalid!("there are no ranks"))?;
     for (rank, other) in (1..).zip(reports) {
         let data = (!request.is_sharded)
-            .then(|| storage::difference(&all.fingerprints, &other.fingerprints, &[]));
+            .then(|| storage::difference(&all.fingerprints, &other.fingerprints));
         if let Some(difference) =
-            storage::difference(&all.settings, &other.settings, &[]).or(data.flatten())
+            storage::difference(&all.settings, &other.settings).or(data.flatten())
         {
             return Err(invalid!("rank {rank} does not have rank 0's run: {difference}"));
         }
