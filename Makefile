@@ -49,8 +49,9 @@ wheel: $(VENV)/.base
 		--target-dir target/wheel $(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux2014)
 	$(BIN)/maturin sdist --out dist
 
+# The pin is the oldest version that the extra allows. `make test` has the newest.
 check-wheel: wheel
-	$(BIN)/python tests/shipping/check_install.py dist/*.whl
+	$(BIN)/python tests/shipping/check_install.py dist/*.whl scikit-learn==1.7.0
 
 # Needs qemu-user; for aarch64 also a cross linker and that Rust target.
 check-cpus: build

@@ -32,7 +32,9 @@ if __name__ == "__main__":
         "--only", default="", help="run the cases whose name holds this; | separates several"
     )
     parser.add_argument("--banking77", help="Banking77's training set as embedded JSON Lines")
-    parser.add_argument("--csv", help="Banking77's training set as text, for networks and iterations")
+    parser.add_argument(
+        "--csv", help="Banking77's training set as text, for networks and iterations"
+    )
     arguments = parser.parse_args()
 
     print(f"ferrostep {fs.__version__}, {fs.simd_level()}, {fs.get_num_threads()} threads")

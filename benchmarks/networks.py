@@ -53,7 +53,8 @@ PEAK = """
 import json, sys, warnings, numpy as np, scipy.sparse, sklearn.neural_network, ferrostep.sklearn
 warnings.simplefilter("ignore")
 module, rows, width, density = json.loads(sys.argv[1])
-x = np.ones((rows, width)) if density == 1 else scipy.sparse.random(rows, width, density, "csr", rng=0)
+sparse = lambda: scipy.sparse.random(rows, width, density, "csr", rng=0)
+x = np.ones((rows, width)) if density == 1 else sparse()
 def kilobytes(name):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if name in line)
 open("/proc/self/clear_refs", "w").write("5")
@@ -73,7 +74,9 @@ def _table(rows: int, width: int, classes: int) -> tuple[Any, Any]:
     return x, (x @ random.normal(size=(width, classes))).argmax(axis=1)
 
 
-def _both(bench: Bench, case: str, program: Any, kind: str = "MLPClassifier", **settings: Any) -> None:
+def _both(
+    bench: Bench, case: str, program: Any, kind: str = "MLPClassifier", **settings: Any
+) -> None:
     """`program(model)` gives the call to time."""
     if bench.wants(case):
         ours, theirs = (program(getattr(it, kind)(random_state=0, **settings)) for it in MODULES)
@@ -94,16 +97,27 @@ def _fits(bench: Bench) -> None:
         kind = "MLPRegressor" if name == "diabetes" else "MLPClassifier"
         _fit(bench, name, scale(x), y, kind=kind)
     # Long fits are cut short alike on both sides.
-    tables = {_label(w): (*_table(12_000, w[0], w[-1]), w[1:-1]) for w in [STEPS[2][0], STEPS[4][0]]}
+    tables = {
+        _label(w): (*_table(12_000, w[0], w[-1]), w[1:-1]) for w in [STEPS[2][0], STEPS[4][0]]
+    }
     if bench.banking77:
         data = fs.ExampleSet.read(bench.banking77)
         tables["Banking77"] = np.float64(data.embedding), np.array(data.route), (256,)
     for name, (x, y, hidden) in tables.items():
         for dtype in ("float64", "float32"):
-            _fit(bench, f"{name}, {dtype}", x.astype(dtype), y, hidden_layer_sizes=hidden, max_iter=15)
+            _fit(
+                bench,
+                f"{name}, {dtype}",
+                x.astype(dtype),
+                y,
+                hidden_layer_sizes=hidden,
+                max_iter=15,
+            )
     if bench.csv:
         with open(bench.csv, newline="", encoding="utf-8") as file:
-            texts, names = zip(*((r["text"], r["category"]) for r in csv.DictReader(file)), strict=True)
+            texts, names = zip(
+                *((r["text"], r["category"]) for r in csv.DictReader(file)), strict=True
+            )
         words = TfidfVectorizer(ngram_range=(1, 2)).fit_transform(texts)
         _fit(bench, "TF-IDF of Banking77", words, names, max_iter=3)
     for widths, size, activation in [
@@ -112,7 +126,11 @@ def _fits(bench: Bench) -> None:
         ((100, 700, 400, 5), 2000, "relu"),
         ((5, 10, 2), 200, "relu"),
     ]:
-        settings = {"hidden_layer_sizes": widths[1:-1], "batch_size": size, "activation": activation}
+        settings = {
+            "hidden_layer_sizes": widths[1:-1],
+            "batch_size": size,
+            "activation": activation,
+        }
         case = f"{_label(widths)}, batch {size}, {activation}"
         _fit(bench, case, *_table(8000, widths[0], widths[-1]), max_iter=8, **settings)
     x, y = _table(200_000, 54, 7)
@@ -130,7 +148,9 @@ def _other_calls(bench: Bench) -> None:
             _both(
                 bench,
                 f"{name}, {_label(widths)}, {rows:,} rows",
-                lambda model, n=name, a=arguments: functools.partial(getattr(started(model), n), *a),
+                lambda model, n=name, a=arguments: functools.partial(
+                    getattr(started(model), n), *a
+                ),
                 hidden_layer_sizes=widths[1:-1],
             )
 
@@ -151,9 +171,13 @@ def _searches(bench: Bench) -> None:
 def _peaks(bench: Bench) -> None:
     for shape in [(200_000, 100, 1), (2000, 5000, 1), (10_000, 30_000, 0.001)]:
         if bench.wants("peak memory"):
-            commands = [[sys.executable, "-c", PEAK, json.dumps([it.__name__, *shape])] for it in MODULES]
+            commands = [
+                [sys.executable, "-c", PEAK, json.dumps([it.__name__, *shape])] for it in MODULES
+            ]
             ours, theirs = (int(subprocess.check_output(command)) / 1000 for command in commands)
-            print(f"| peak memory over x, {shape} | {ours:.0f} MB | {theirs:.0f} MB | |", flush=True)
+            print(
+                f"| peak memory over x, {shape} | {ours:.0f} MB | {theirs:.0f} MB | |", flush=True
+            )
 
 
 def _jax_epochs(x: Any, y: Any, widths: tuple[int, ...], size: int, epochs: int) -> Call:
@@ -186,8 +210,13 @@ def _jax_epochs(x: Any, y: Any, widths: tuple[int, ...], size: int, epochs: int)
 
 def _step(bench: Bench, widths: tuple[int, ...], size: int) -> None:
     if bench.wants(case := f"step, {_label(widths)}, batch {size}"):
-        (x, y), epochs = _table(6400, widths[0], widths[-1]), 30 if len(widths) == 3 and widths[0] < 99 else 8
-        model = ferrostep.sklearn.MLPClassifier(widths[1:-1], batch_size=size, max_iter=epochs, tol=0)
+        (x, y), epochs = (
+            _table(6400, widths[0], widths[-1]),
+            30 if len(widths) == 3 and widths[0] < 99 else 8,
+        )
+        model = ferrostep.sklearn.MLPClassifier(
+            widths[1:-1], batch_size=size, max_iter=epochs, tol=0
+        )
         peers = {"JAX": _jax_epochs(x, y, widths, size, epochs)}
         bench.compare(case, lambda: model.fit(x, y), peers, per=epochs * len(x) // size, rounds=3)
 

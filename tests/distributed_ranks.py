@@ -17,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ferrostep as fs
 from ferrostep.models.distributed import Transport
-from ferrostep.torch import AdamW
+from ferrostep.torch import AdamW, Backprop
 
 from support import MODELS, bits_of, clustered, normal, weights_of
 
@@ -147,6 +147,10 @@ def the_optimizer_works_under_torchs_wrappers(rank):
     first.zero_grad()
     set_optimizer_state_dict(model, second, get_optimizer_state_dict(model, first))
     torch.testing.assert_close(train(model, second, x[3:, rank]), expected)
+
+    for wrapped in (model, torch.nn.parallel.DistributedDataParallel(start)):
+        with pytest.raises(NotImplementedError, match="distributed wrapper"):
+            Backprop(wrapped, torch.nn.MSELoss())
 
 
 if __name__ == "__main__":

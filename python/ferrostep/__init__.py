@@ -1,7 +1,8 @@
 """AdamW and training-example batching for CPUs, with a Rust engine.
 
-`ferrostep.torch` has the torch optimizers and loader, `ferrostep.reference` the plain update rules,
-and `ferrostep.jobs` SageMaker-style training jobs. Importing `ferrostep` loads none of them.
+`ferrostep.sklearn` has scikit-learn's networks, `ferrostep.torch` the torch optimizers, loader and
+`Backprop`, `ferrostep.reference` the plain update rules, and `ferrostep.jobs` SageMaker-style
+training jobs. Importing `ferrostep` loads none of them.
 """
 
 from . import _pickles  # noqa: F401

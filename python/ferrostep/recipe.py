@@ -155,7 +155,9 @@ class Recipe:
             embed_dim = 1 if self.embed_dim is None else self.embed_dim
             return ContinuousTokenizer(width, embed_dim, self.seed)
         kind = Router if self.model == "router" else Scorer
-        return kind(self.seed, features=self.features, hidden=() if self.hidden is None else self.hidden)
+        return kind(
+            self.seed, features=self.features, hidden=() if self.hidden is None else self.hidden
+        )
 
     def _load(self, path: StrPath) -> AnyModel:
         model = load(path)
@@ -164,7 +166,9 @@ class Recipe:
         for name in ("embed_dim", "features", "seed", "hidden"):
             if getattr(self, name) == getattr(Recipe, name):
                 continue
-            if (given := getattr(self._build(1), name, None)) != (saved := getattr(model, name, None)):
+            if (given := getattr(self._build(1), name, None)) != (
+                saved := getattr(model, name, None)
+            ):
                 raise ValueError(f"{name} is {given}, but {path} has {saved}, and keeps it")
         return model
 

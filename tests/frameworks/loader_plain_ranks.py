@@ -1,5 +1,6 @@
 """What each of two ranks checks with no framework, for live_loader.py."""
 
+import lightning  # noqa: F401 (importing it, with no Trainer, must change nothing)
 import pytest
 import torch.distributed as dist
 from loader_support import (

@@ -20,7 +20,9 @@ each_kind = pytest.mark.parametrize("kind", [fs.Router, fs.Scorer])
 
 def crossed(x=X, rows=None):
     """No linear model does better on it than chance."""
-    data = fs.ExampleSet.from_arrays(x, route=np.where(PRODUCT > 0, "same", "other"), reward=PRODUCT)
+    data = fs.ExampleSet.from_arrays(
+        x, route=np.where(PRODUCT > 0, "same", "other"), reward=PRODUCT
+    )
     return data[:rows]
 
 
@@ -45,7 +47,9 @@ def test_they_learn_what_a_line_cannot_and_stop_themselves(hidden):
 
 @each_kind
 def test_raw_units_and_sorted_rows_change_little(kind):
-    raw = np.c_[X * [1e-3, 1e3, 1, 50, 1e5, 1] + [0, 1e4, -40, 0, 1.7e9, 0], np.full(len(X), 20260104)]
+    raw = np.c_[
+        X * [1e-3, 1e3, 1, 50, 1e5, 1] + [0, 1e4, -40, 0, 1.7e9, 0], np.full(len(X), 20260104)
+    ]
     scores = []
     for data in (crossed(), crossed(raw)):
         model = kind(hidden=(64,))
@@ -70,7 +74,9 @@ def test_a_plain_run_is_torchs(kind, hidden, size):
     data = clustered(300, 45, reward=normal(300) / 2, weight=weight)
     model = kind(hidden=hidden)
     model.update(data, start)  # An update leaves the inputs as they are.
-    params = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for it in model.layers for a in it]
+    params = [
+        torch.tensor(a, dtype=torch.float64, requires_grad=True) for it in model.layers for a in it
+    ]
     optimizer = torch.optim.AdamW(params, lr=1e-3, weight_decay=0, eps=1e-4)
     x, own = torch.tensor(data.embedding).double(), torch.tensor([ord(r) - 97 for r in data.route])
     for rows in torch.arange(300).split(size):
@@ -146,7 +152,13 @@ def test_updates_need_a_config_add_routes_and_survive_saving(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("hidden", "message"),
-    [((8, 0), "from 1 to"), ((-1,), "negative"), ("64", "list of"), ((1.5,), "integer"), ([1] * 65, "limit")],
+    [
+        ((8, 0), "from 1 to"),
+        ((-1,), "negative"),
+        ("64", "list of"),
+        ((1.5,), "integer"),
+        ([1] * 65, "limit"),
+    ],
 )
 def test_widths_that_make_no_sense_are_refused(hidden, message):
     with pytest.raises((ValueError, TypeError), match=message):

@@ -201,7 +201,7 @@ def test_a_finished_run_can_be_extended(tmp_path):
         ({"model": fs.ContinuousTokenizer(12, 4)}, "other weights"),
         ({"edit": lambda saved: saved[:-1]}, "damaged"),
         ({"edit": lambda saved: saved[:-1] + bytes([saved[-1] ^ 1])}, "checksum"),
-        ({"edit": lambda saved: saved.replace(b'version\\":2', b'version\\":3')}, "newer"),
+        ({"edit": lambda saved: saved.replace(b'version\\":3', b'version\\":4')}, "newer"),
     ],
 )
 def test_other_checkpoints_are_refused_and_kept(change, message, tmp_path):

@@ -147,7 +147,10 @@ class Functional(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.rest = nn.Linear(6, 9), nn.ModuleList([nn.Linear(9, 9)] * 2)
-        self.weight, self.options = nn.Parameter(torch.randn(1, 9)), types.SimpleNamespace(tanh=True)
+        self.weight, self.options = (
+            nn.Parameter(torch.randn(1, 9)),
+            types.SimpleNamespace(tanh=True),
+        )
 
     def forward(self, x):
         x = F.gelu(self.first(x.view(x.size(0), x.shape[1] * x.shape[2])).relu_())
@@ -166,7 +169,9 @@ def test_functions_reshapes_and_a_layer_that_is_used_twice():
 
 def test_inputs_of_any_layout_and_rank():
     check(mlp(5, 8, 3), CE(), torch.randn(5, 9).T, classes(18, 3)[::2])
-    check(mlp(5, 8, 3), nn.MSELoss(), torch.randn(4, 2, 5, requires_grad=True), torch.randn(4, 2, 3))
+    check(
+        mlp(5, 8, 3), nn.MSELoss(), torch.randn(4, 2, 5, requires_grad=True), torch.randn(4, 2, 3)
+    )
     check(mlp(5, 8, 3), CE(), torch.randn(4, 3, 5), torch.randint(3, (4, 3)))
     check(mlp(5, 8, 3), CE(), torch.randn(5), torch.tensor(1))
     check(nn.Sequential(nn.Flatten(), mlp(6, 3)), CE(), torch.randn(4, 2, 3), classes(4, 3))
@@ -210,6 +215,27 @@ def test_it_follows_a_global_that_the_forward_pass_reads(monkeypatch):
     check(model, CE(), *batch(), backprop)
 
 
+def test_it_follows_a_closure_and_an_array_that_the_forward_pass_reads():
+    squashes = True
+
+    class Switched(nn.Linear):
+        def forward(self, x):
+            x = x.tanh() if squashes else x
+            return super().forward(x.sigmoid() if self.switches[0] else x)
+
+    model = Switched(5, 3)
+    model.switches = torch.ones(2)
+    backprop = Backprop(model, CE())
+    squashes = False
+    check(model, CE(), *batch(), backprop)
+    model.switches.zero_()
+    check(model, CE(), *batch(), backprop)
+    del model.switches
+    model.register_buffer("switches", torch.ones(2))
+    with pytest.raises(NotImplementedError, match="branch"):
+        backprop(*batch())
+
+
 @pytest.mark.parametrize("loss", [CE(), lambda output, y: F.cross_entropy(output, y)])
 def test_a_program_ends_with_the_same_weights(loss):
     def program(make_backward):
@@ -227,7 +253,9 @@ def test_a_program_ends_with_the_same_weights(loss):
         return params
 
     theirs = program(lambda head: lambda x, y, scale: (loss(head(x), y) * scale).backward())
-    torch.testing.assert_close(program(lambda head: Backprop(head, loss)), theirs, rtol=0, atol=2e-6)
+    torch.testing.assert_close(
+        program(lambda head: Backprop(head, loss)), theirs, rtol=0, atol=2e-6
+    )
 
 
 def test_a_loss_with_parameters_of_its_own_and_a_penalty_on_the_models():
@@ -298,7 +326,7 @@ def test_a_gradients_memory_is_reused_only_once_nothing_holds_it(keep):
     kept = keep(gradient())
     before = copy.deepcopy(kept)
     gradient(), gradient()
-    del backprop
+    backprop = None
     gc.collect()
     assert (kept == before).all()
 

@@ -87,7 +87,10 @@ def fit(model, x, y):
 def test_the_arguments_are_scikit_learns_and_a_few_more():
     for ours, added in [(MLPClassifier, 3), (MLPRegressor, 2)]:
         listed = [
-            [(one.name, one.kind, one.default) for one in inspect.signature(kind).parameters.values()]
+            [
+                (one.name, one.kind, one.default)
+                for one in inspect.signature(kind).parameters.values()
+            ]
             for kind in (ours, getattr(neural_network, ours.__name__))
         ]
         assert listed[0][:-added] == listed[1]
@@ -320,11 +323,15 @@ def test_dropout_slows_memorizing_repeats_and_is_off_in_predictions():
 @pytest.mark.parametrize("early_stopping", [False, True])
 def test_validation_rows_of_ones_own(target, early_stopping):
     name, y, needed = TARGETS[target]
-    model = getattr(ferrostep.sklearn, name)(early_stopping=early_stopping, random_state=0, **needed)
+    model = getattr(ferrostep.sklearn, name)(
+        early_stopping=early_stopping, random_state=0, **needed
+    )
     model.fit(X[:400], y[:400], X_val=X[400:], y_val=y[400:], sample_weight_val=WEIGHTS[400:])
     assert model.t_ == 400 * model.n_iter_ == 400 * len(model.validation_scores_)
     assert model.best_validation_score_ == max(model.validation_scores_)
-    assert model.score(X[400:], y[400:], WEIGHTS[400:]) == pytest.approx(model.best_validation_score_)
+    assert model.score(X[400:], y[400:], WEIGHTS[400:]) == pytest.approx(
+        model.best_validation_score_
+    )
     assert "_held_out" not in vars(model)
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import record_cases
 import sklearn
-from sklearn.base import clone
-from sklearn.neural_network import MLPClassifier, MLPRegressor
 from original_optimizers import PATHS, VERSIONS
 from originals_client import ask, ask_for_arrays, training_arguments, version
+from sklearn.base import clone
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import ferrostep as fs
 from ferrostep import reference
@@ -73,7 +73,10 @@ def record_network():
         "softmax": (MLPClassifier((100,), batch_size=130), signal.argmax(axis=1).astype(np.uint32)),
         "logistic": (MLPClassifier((19, 7), "logistic", batch_size=32), np.float32(signal > 0)),
         "squared": (MLPRegressor("squared_error", (33, 17), "tanh", batch_size=17), signal),
-        "poisson": (MLPRegressor("poisson", (9,), "identity", batch_size=64), np.exp(signal).round()),
+        "poisson": (
+            MLPRegressor("poisson", (9,), "identity", batch_size=64),
+            np.exp(signal).round(),
+        ),
     }
     arrays, cases = {"x": x}, {}
     for loss, (model, y) in runs.items():

@@ -34,7 +34,14 @@ def test_it_passes_with_numpy_alone_up_to_each_instruction_set(level):
     checks = json.loads(done.stdout)["checks"].values()
     assert all(check["largest_error"] <= check["tolerance"] for check in checks)
     sources = {check["against"].split()[0] for check in checks}
-    assert sources == {"reference", "candle-nn", "torch", "optax", "kizzasi-tokenizer", "scikit-learn"}
+    assert sources == {
+        "reference",
+        "candle-nn",
+        "torch",
+        "optax",
+        "kizzasi-tokenizer",
+        "scikit-learn",
+    }
 
 
 def test_the_table_has_a_row_for_each_check(capsys):

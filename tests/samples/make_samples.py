@@ -54,6 +54,14 @@ def stepped_optimizer(kind, steps, **changes):
     return optimizer
 
 
+def spiked_optimizer():
+    """8-bit moments that have set a value aside, and keep low bits in AMSGrad's maximum."""
+    optimizer = fs.AdamW(np.ones(5, np.float32), moments="8bit", amsgrad=True)
+    for step in range(9):
+        optimizer.step(GRADIENT * np.float32([1, 1, 1, 1e12 if step == 5 else 1, 1]))
+    return optimizer
+
+
 def stepped_torch_optimizer(steps, moments="8bit"):
     param = torch.ones(5, dtype=torch.bfloat16)
     param.grad = torch.tensor(GRADIENT).bfloat16()
@@ -94,6 +102,7 @@ if __name__ == "__main__":
         expected[name] = vars(model.evaluate(DATA))
     for name in OPTIMIZERS:
         stepped_optimizer(name, 3).save(folder / f"{name}-optimizer.safetensors")
+    spiked_optimizer().save(folder / "spiked-optimizer.safetensors")
     torch.save(stepped_torch_optimizer(3).state_dict(), folder / "torch-optimizer.pt")
     (folder / "torch-optimizer.pickle").write_bytes(pickle.dumps(stepped_torch_optimizer(3)))
     (folder / "values.pickle").write_bytes(pickle.dumps(plain_values()))

@@ -64,6 +64,15 @@ def test_optimizer_state(kind, folder):
     assert_moments_alike(*(lambda name, each=each: each[f"0.{name}"] for each in arrays))
 
 
+def test_8_bit_state_with_a_spike(folder):
+    if folder.name in ("v1", "v2"):
+        pytest.skip("no value was set aside then")
+    loaded = made.spiked_optimizer()
+    loaded.step(made.GRADIENT)
+    loaded.load(folder / "spiked-optimizer.safetensors")
+    assert repr(loaded.state_dict()) == repr(made.spiked_optimizer().state_dict())
+
+
 @pytest.mark.parametrize("suffix", ["pt", "pickle"])
 def test_torch_optimizer_state(folder, suffix):
     path, optimizer = folder / f"torch-optimizer.{suffix}", made.stepped_torch_optimizer(0)

@@ -1,7 +1,8 @@
 """Installs ferrostep in a new environment outside the checkout, and runs the main job there.
 
 Arguments go to `pip install`: a wheel, an sdist or a git+file:// URL, and any pins. A wheel is
-installed and run with nothing, so no Rust, on the PATH.
+installed and run with nothing, so no Rust, on the PATH. If scikit-learn is pinned, its estimators'
+tests are run too.
 """
 
 import json
@@ -43,18 +44,21 @@ def check(source, pins, folder):
         return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
     run(sys.executable, "-m", "venv", "env")
-    run(scripts / "python", "-m", "pip", "install", "--quiet", source, *pins)
+    pip = scripts / "python", "-m", "pip", "install", "--quiet"
+    sklearn_pins = [pin for pin in pins if pin.startswith("scikit-learn")]
+    run(*pip, source, *(pin for pin in pins if pin not in sklearn_pins))
     shutil.copy(DIGITS, folder)
     job = ["train", "tokenizer", "digits.jsonl", "--embed-dim", "16", "--out", "model", "--json"]
     assert json.loads(run(scripts / "ferrostep", *job))["metrics"]["mse"] < 0.0115
     assert json.loads(run(scripts / "ferrostep", "parity", "--json"))["passed"]
     print(run(scripts / "python", "-c", LIBRARY_USE), end="")
-    # This is the oldest version that the extra allows, and the test suite has the newest.
-    pip = scripts / "python", "-m", "pip", "install", "--quiet"
-    run(*pip, "scikit-learn==1.7.0", "pandas", "psutil", "pytest", *pins)
+    run(*pip, "scikit-learn", *pins)
     run(scripts / "python", "-W", "ignore", "-c", ONE_LINE_CHANGE)
-    tests = [TESTS / "network" / f"test_{name}.py" for name in ("sklearn", "sklearn_own")]
-    print(run(scripts / "python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *tests))
+    if sklearn_pins:
+        run(*pip, "pandas", "psutil", "pytest", *pins)
+        pytest = scripts / "python", "-m", "pytest", "-q", "--noconftest", "-pno:cacheprovider"
+        tests = sorted((TESTS / "network").glob("test_sklearn*.py"))
+        subprocess.run([*pytest, *tests], cwd=folder, env=environment, check=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import tempfile
 
 import ml_dtypes
 import numpy as np
+import scipy.sparse
 
 import ferrostep as fs
+from ferrostep.sklearn import MLPRegressor
 
 random = np.random.default_rng(0)
 layouts = [np.copy, np.asfortranarray, lambda array: np.repeat(array, 2, 1)[::-1, ::2]]
@@ -26,8 +28,12 @@ data = fs.ExampleSet.from_arrays(
 with tempfile.TemporaryDirectory() as folder:
     data.write(f"{folder}/data.jsonl")
     assert fs.ExampleSet.read(folder) == data
-    for model in (fs.ContinuousTokenizer(207, 9), fs.Router(), fs.Scorer()):
+    for model in (fs.ContinuousTokenizer(207, 9), fs.Router(hidden=(37, 3)), fs.Scorer()):
         model.train(data, fs.TrainingConfig(num_epochs=1, batch_size=300), validation=data)
+wide = random.random((45, 37))
+for x in (wide, np.asfortranarray(wide, np.float32), wide[:, :3], scipy.sparse.csr_array(wide)):
+    model = MLPRegressor(hidden_layer_sizes=(131, 5), batch_size=21, dropout=0.1, max_iter=1)
+    model.partial_fit(x, wide[:, :9]).predict(x[np.arange(90) % 45])
 ids = np.arange(700)
 extras = {"id": ids, "box": np.int16(ids[:, None] + [0] * 11), "text": [None, "é"] * 350}
 parts = [

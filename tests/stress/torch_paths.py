@@ -1,10 +1,10 @@
-"""For valgrind: tensors described through DLPack, and a step on torch's threads."""
+"""For valgrind: tensors described through DLPack, and work on torch's threads."""
 
 import itertools
 
 import torch
 
-from ferrostep.torch import AdamW
+from ferrostep.torch import AdamW, Backprop
 
 dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 for dtype, moments in itertools.product(dtypes, [None, "bf16", "8bit"]):
@@ -27,3 +27,9 @@ for dtype, moments in itertools.product(dtypes, [None, "bf16", "8bit"]):
         other.step()
         for target in (None, "bf16", "8bit"):
             AdamW([table], moments=target).load_state_dict(other.state_dict())
+
+for rows, loss in itertools.product([1, 45], [torch.nn.MSELoss(), torch.nn.L1Loss()]):
+    layers = torch.nn.Linear(37, 131), torch.nn.GELU(), torch.nn.Dropout(), torch.nn.Linear(131, 3)
+    backprop = Backprop(torch.nn.Sequential(*layers), loss)
+    for _ in range(2):
+        backprop(torch.ones(rows, 37, requires_grad=True), torch.ones(rows, 3))

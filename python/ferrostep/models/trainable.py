@@ -314,7 +314,9 @@ class _Layered(Model[Examples]):
 
     def _only_layer(self) -> list[Floats]:
         if self.hidden:
-            raise AttributeError("a model with hidden layers has its weights and biases in `layers`")
+            raise AttributeError(
+                "a model with hidden layers has its weights and biases in `layers`"
+            )
         return self._model.layers()[0]
 
     @property

@@ -33,7 +33,7 @@ class Chosen:
         method: "ridge" if a scorer was solved for directly, or "held_out" if rows that were held
             out decided the number of epochs.
         num_epochs: The epochs on all the rows. A direct fit counts as one.
-        learning_rate: That of the last epoch.
+        learning_rate: That of the last epoch, before any decay.
         batch_size: The examples in a step.
         held_out_rows: How many rows were held out, over all folds; 0 if they were too few.
         held_out_loss: Those rows' loss before training, and then after each epoch.

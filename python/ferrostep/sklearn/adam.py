@@ -1,4 +1,4 @@
-"""The epochs of a fit with Adam. The batches, the split and the stopping rule are scikit-learn's."""
+"""The epochs of a fit with Adam, with scikit-learn's batches, split and stopping rule."""
 
 import contextlib
 import math
@@ -63,7 +63,9 @@ class Validation:
             predicted = outputs.astype(np.float64)
             predicted = np.exp(predicted) if model.out_activation_ == "exp" else predicted
             error = self._mean((predicted - self._y) ** 2)
-            return float(np.where(self._variance > 0, 1 - error / self._variance, error == 0).mean())
+            return float(
+                np.where(self._variance > 0, 1 - error / self._variance, error == 0).mean()
+            )
 
 
 def rows_of(model: Any, x: Any, y: Array, weights: Array | None) -> Rows:
@@ -79,7 +81,7 @@ def rows_of(model: Any, x: Any, y: Array, weights: Array | None) -> Rows:
     if weights is not None:
         if not weights.any():
             raise ValueError("Sample weights must contain at least one non-zero number.")
-        weights = np.require(weights, np.float64, "CA")
+        weights = np.require(weights, np.float64, ["C", "A"])
     return Rows(engine.readable(x), y, weights, np.arange(len(y), dtype=np.uintp))
 
 
@@ -95,7 +97,7 @@ def _split(model: Any, rows: Rows) -> tuple[Rows, Rows]:
 
 
 def _merged(rows: Rows) -> Rows:
-    """Each distinct row once, with the weight of all its copies, in an order that only values decide.
+    """Each distinct row once, with the weight of all its copies, in the order of their bytes.
 
     A batch of all the rows then has the same bits whether a row is repeated or weighted, as
     scikit-learn asks of its estimators.
@@ -201,7 +203,7 @@ def _epochs(
     seed = model._random_state.randint(2**63, dtype=np.uint64) if model.dropout else 0
     plan = batch_size, (*settings, model.weight_decay, model.alpha, ceiling), seed
     outputs = model.n_outputs_ if model.out_activation_ == "identity" else 1
-    model.n_iter_, first = 0, None
+    model.n_iter_, first = 0, math.inf
     while True:
         if model.shuffle:
             model._random_state.shuffle(rows.numbers)
@@ -213,7 +215,7 @@ def _epochs(
             adam.t = network.steps
         if not math.isfinite(loss + penalty):
             return False
-        first = before if first is None else first
+        first = before if before is not None and not model.n_iter_ else first
         model.n_iter_ += 1
         model.t_ += count
         model.loss_ = loss_type(loss / outputs + penalty)
@@ -234,9 +236,11 @@ def _epochs(
         if model.n_iter_ == model.max_iter:
             warnings.warn(_UNFINISHED % model.max_iter, ConvergenceWarning, stacklevel=1)
             break
-    has_risen = validation is None and first is not None and loss > _RUNAWAY * first
+    has_risen = validation is None and loss > _RUNAWAY * first
     if has_risen and model.loss_ > _RUNAWAY * np.mean(np.square(rows.y, dtype=np.float64)):
-        message = f"The fit diverged: its loss rose from {first / outputs:.3g} to {model.loss_:.3g}."
+        message = (
+            f"The fit diverged: its loss rose from {first / outputs:.3g} to {model.loss_:.3g}."
+        )
         warnings.warn(f"{message} {_ADVICE}", ConvergenceWarning, stacklevel=1)
     # A second moment that has overflowed would stop its weight for ever.
     return all(math.isfinite(squares.max()) for squares in adam.vs)

@@ -39,18 +39,18 @@ def readable(x: Any) -> Any:
     """A matrix of floats as the engine reads it, which is in place for all but odd layouts."""
     if issparse(x):
         x = x.tocsr()
-        return tuple(np.require(part, None, "CA") for part in (x.indptr, x.indices, x.data))
+        return tuple(np.require(part, None, ["C", "A"]) for part in (x.indptr, x.indices, x.data))
     return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()
 
 
 def best_orders(model: Any, x: Any) -> list[Any]:
-    """The order in memory in which each of the weights, and then of the intercepts, trains fastest."""
+    """The order in memory that trains fastest, for each of `coefs_` and then of `intercepts_`."""
     depth = len(model.coefs_)
     return _core.Perceptron.best_orders(depth, isinstance(x, tuple)) + ["C"] * depth
 
 
 def singles(arrays: Sequence[Array], orders: Sequence[Any]) -> list[Array]:
-    """Each array as float32 in its order, which is a copy unless the engine can train it in place."""
+    """Each array as float32 in its order. It is copied unless it can be trained in place."""
     pairs = zip(arrays, orders, strict=True)
     return [array.astype(np.float32, order, copy=not array.flags.behaved) for array, order in pairs]
 

@@ -45,7 +45,7 @@ class _Network(BaseEstimator):
     def _take(self, arguments: Mapping[str, Any]) -> None:
         # Its defaults stand for any argument that a later scikit-learn adds.
         self._plain.__init__(self)
-        vars(self).update({name: arguments[name] for name in arguments.keys() - {"self"}})
+        self.__dict__.update({name: arguments[name] for name in arguments.keys() - {"self"}})
 
     def fit(
         self,
@@ -187,7 +187,8 @@ class MLPClassifier(_Network, neural_network.MLPClassifier):
 
     Example:
         >>> model = MLPClassifier((8,), learning_rate_init=0.1, random_state=0)
-        >>> model.fit([[0, 0], [0, 1], [1, 0], [1, 1]], ["no", "yes", "yes", "no"]).predict([[1, 0]])
+        >>> model = model.fit([[0, 0], [0, 1], [1, 0], [1, 1]], ["no", "yes", "yes", "no"])
+        >>> model.predict([[1, 0]])
         array(['yes'], dtype='<U3')
     """
 

@@ -20,6 +20,7 @@ from .watch import Watch
 _REMEMBERED = 8
 # From about this many values on, the allocator gets a tensor's memory anew from the system.
 _LARGE = 1 << 15
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 _TORCHS = vars(sys.modules[nn.Module.__module__])
 
 
@@ -33,7 +34,9 @@ def _hook_tables(attributes: dict[str, Any]) -> list[Any]:
 
 
 _GLOBAL_HOOKS = _hook_tables(_TORCHS)
-_TENSOR_HOOKS = [name for name in dir(torch.Tensor) if name.startswith("_") and name.endswith("_hooks")]
+_TENSOR_HOOKS = [
+    name for name in dir(torch.Tensor) if name.startswith("_") and name.endswith("_hooks")
+]
 
 
 def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -133,7 +136,9 @@ class Backprop:
             refuse("a forward pass that changes an attribute or a variable")
         trace.chain(None)
         is_hooked = any("forward" in vars(it) or any(_hook_tables(vars(it))) for it in own)
-        found: tuple[Trace, bool, dict[torch.Size, _Plan]] = _remember(self._traces, watch, (trace, is_hooked, {}))
+        found: tuple[Trace, bool, dict[torch.Size, _Plan]] = _remember(
+            self._traces, watch, (trace, is_hooked, {})
+        )
         return found
 
     def _plan(self, x: torch.Tensor) -> tuple[_Plan, bool]:
@@ -162,12 +167,14 @@ class Backprop:
         if (network := plan.networks.get((objective, lowest))) is None:
             chain = plan.chain
             layers = [(it.weight.shape[::-1], it.bias is not None, it.then) for it in chain.layers]
-            network = _core.TorchNetwork(self._kernel, chain.first, layers, objective, chain.rows, lowest)
+            network = _core.TorchNetwork(
+                self._kernel, chain.first, layers, objective, chain.rows, lowest
+            )
             _remember(plan.networks, (objective, lowest), network)
         return network
 
     def _fresh(self, index: int, param: torch.Tensor) -> torch.Tensor:
-        """A tensor for a contiguous parameter's gradient, in the last one's memory if nothing holds that."""
+        """A gradient for a contiguous parameter, in the last one's memory if nothing holds that."""
         if (size := param.numel()) < _LARGE:
             return torch.empty_like(param)
         memory, lent = self._buffers.get(index, (None, None))
@@ -189,8 +196,8 @@ class Backprop:
         native = losses.native(self._loss, is_hooked, y, shape, plan.width)
         lowest = 0 if x.requires_grad else next((e[3] for e in entries if e[0].requires_grad), None)
         if lowest is None or not plan.chain.rows:
-            loss = self._loss(self._model(x), y) * scale
-            loss.backward()
+            loss: torch.Tensor = self._loss(self._model(x), y) * scale
+            torch.autograd.backward(loss)
             return loss.detach()
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if plan.drops else 0
         inputs = [entry[0].contiguous() for entry in entries], x.contiguous(), seed
@@ -205,9 +212,9 @@ class Backprop:
         output = torch.empty(shape, dtype=torch.float32, device="cpu")
         this_pass = network.outputs(*inputs, output)
         # A copy, since a loss may change its argument in place.
-        loss = self._loss(output.requires_grad_().clone(), y)
-        loss = loss if scale == 1 else loss * scale
-        loss.backward()
+        result: torch.Tensor = self._loss(output.requires_grad_().clone(), y)
+        loss = result if scale == 1 else result * scale
+        torch.autograd.backward(loss)
         if output.grad is not None:
             self._backward(plan, network, x, (*inputs, output.grad, (1.0, False)), this_pass)
         return loss.detach()
@@ -221,9 +228,12 @@ class Backprop:
         after_pass: int | None,
     ) -> float | None:
         """Has the engine write the gradients, and only then hands them to their tensors."""
+        params, rows, seed, truth, reduction = arguments
         grads: list[tuple[torch.Tensor, bool] | None] = []
-        new, added, through_autograd = [], [], []
-        for index, contiguous in enumerate(arguments[0]):
+        new: _Pairs = []
+        through_autograd: _Pairs = []
+        added = []
+        for index, contiguous in enumerate(params):
             param = plan.entries[index][0]
             if not param.requires_grad:
                 grads.append(None)
@@ -240,12 +250,13 @@ class Backprop:
         if x.requires_grad:
             x_grad = torch.empty(x.shape, dtype=torch.float32, device="cpu")
             through_autograd.append((x, x_grad))
-        value = network.gradient(*arguments, grads, x_grad, after_pass)
+        value = network.gradient(params, rows, seed, truth, reduction, grads, x_grad, after_pass)
         if value is not None:
             for param, grad in new:
                 param.grad = grad
             if added:
                 torch.autograd.graph.increment_version(added)
             if through_autograd:
-                torch.autograd.backward(*zip(*through_autograd, strict=True))
+                tensors, theirs = zip(*through_autograd, strict=True)
+                torch.autograd.backward(tensors, theirs)
         return value

@@ -52,6 +52,9 @@ class Chain:
 
 
 class _Tracer(fx.Tracer):
+    # Otherwise a buffer's value at this moment could decide a branch unseen.
+    proxy_buffer_attributes = True
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         is_transparent = type(m) in _LAYERS or isinstance(m, nn.Sequential)
         return not is_transparent and super().is_leaf_module(m, module_qualified_name)
@@ -115,7 +118,10 @@ class Trace:
             if node.op == "call_module":
                 layer = type(self._caller.get_submodule(node.target)).__name__
                 refuse(f"the layer {layer} ({node.target})")
-            if node.op != "output" and str(name).rstrip("_") not in (*_FUNCTIONS.values(), *_RESHAPES):
+            if node.op != "output" and str(name).rstrip("_") not in (
+                *_FUNCTIONS.values(),
+                *_RESHAPES,
+            ):
                 kind = "a branch, at " if len(node.all_input_nodes) > 1 else ""
                 refuse(f"{kind}the operation {getattr(node.target, '__name__', node.target)}")
             if (node.args[0] if node.args else node.kwargs.get("input")) is not current:

@@ -1,10 +1,14 @@
-"""Tells whether anything that a module's forward pass depends on has changed since it was traced."""
+"""Tells whether anything that a module's forward pass reads has changed since it was traced."""
 
 import dis
+import math
 import types
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from .._core import Links
 
@@ -18,11 +22,14 @@ class Watch:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._links: list[tuple[Any, Any, Any]] = []
         self._containers: list[Any] = []
-        self._cells: list[tuple[types.CellType, Any]] = []
+        # What no container holds: each is a way to read a value, and that value.
+        self._readings: list[tuple[Callable[[], Any], Any]] = []
         self._seen: set[int] = set()
         for module in modules:
-            # The hooks of `state_dict` are a third of the containers, and no forward pass reads them.
+            # No forward pass reads the hooks of `state_dict`, a third of the containers.
             self._seen.update(id(it) for name, it in vars(module).items() if "state_dict" in name)
+            # Buffers are traced as parameters are, so their values decide nothing.
+            self._seen.update(map(id, module.buffers(recurse=False)))
             self._add_entries(vars(module), _DEPTH + 1)
             for kind in type(module).__mro__:
                 if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
@@ -38,7 +45,7 @@ class Watch:
             list(map(len, self._containers)) == self._sizes
             and self._intact.are_intact()
             and list(map(tuple, self._ordered)) == self._orders
-            and (not self._cells or all(cell.cell_contents is old for cell, old in self._cells))
+            and (not self._readings or all(read() == old for read, old in self._readings))
         )
 
     def restore(self) -> None:
@@ -52,7 +59,9 @@ class Watch:
 
     def _add_entries(self, container: Any, depth: int) -> None:
         self._containers.append(container)
-        for key, value in list(enumerate(container) if isinstance(container, list) else container.items()):
+        for key, value in list(
+            enumerate(container) if isinstance(container, list) else container.items()
+        ):
             self._add_link(container, key, value, depth - 1)
 
     def _add_link(self, container: Any, key: Any, value: Any, depth: int) -> None:
@@ -60,11 +69,14 @@ class Watch:
         self._add(value, depth)
 
     def _add(self, value: Any, depth: int) -> None:
-        if not depth or id(value) in self._seen:
+        if depth <= 0 or id(value) in self._seen:
             return
         if isinstance(value, types.FunctionType):
             self._seen.add(id(value))
             self._add_names(value)
+        elif type(value) in (Tensor, np.ndarray):
+            if math.prod(value.shape) <= _LARGEST and not getattr(value, "is_meta", False):
+                self._add_reading(lambda: repr(value.tolist()))
         elif isinstance(value, dict | list):
             self._seen.add(id(value))
             if len(value) <= _LARGEST:
@@ -75,9 +87,20 @@ class Watch:
     def _add_names(self, function: types.FunctionType) -> None:
         if (function.__module__ or "").partition(".")[0] == "torch":
             return
-        used = {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}
+        used = {
+            step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"
+        }
         for name in used & function.__globals__.keys():
             self._add_link(function.__globals__, name, function.__globals__[name], 2)
         for cell in function.__closure__ or ():
-            self._cells.append((cell, cell.cell_contents))
-            self._add(cell.cell_contents, 2)
+            if cell != types.CellType():
+                # The reading holds the content, so that no other object can take its id.
+                self._add_reading(partial(_content_id, cell, cell.cell_contents))
+                self._add(cell.cell_contents, 2)
+
+    def _add_reading(self, read: Callable[[], Any]) -> None:
+        self._readings.append((read, read()))
+
+
+def _content_id(cell: types.CellType, _held: object) -> int:
+    return id(cell.cell_contents)

@@ -6,8 +6,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferrostep_core::Result;
+use ferrostep_core::adamw::Trained;
 use ferrostep_core::data::{Builder, VectorField};
 use ferrostep_core::models::{Model, Router, Scorer, Tokenizer};
+use ferrostep_core::network::{
+    Batch, Csr, Dense, Epoch, Indices, Inputs, Layer, Network, Numbers, Objective, Place,
+    Transform, Workspace,
+};
 use ferrostep_core::records::{TrainingConfig, TrainingExample};
 use ferrostep_core::runtime::pool;
 use ferrostep_core::train::{History, Observer, Request, train};
@@ -66,5 +71,34 @@ fn training_allocates_nothing_per_step() {
         let counts = counts.0.into_inner().unwrap();
         let allocating = counts.windows(2).filter(|pair| pair[0] != pair[1]).count();
         assert!(counts.len() == STEPS && allocating < 10, "{allocating} steps allocated");
+    }
+
+    // With dropout and a penalty, on dense and sparse rows, and on batches that go through in parts.
+    let (rows, starts) = (Vec::from_iter(0..32 * STEPS), Vec::from_iter(0..=32 * STEPS as i32));
+    let (values, columns) = (vec![0.5; 99 * rows.len()], vec![7; rows.len()]);
+    let (starts, columns) = (Indices::I32(&starts), Indices::I32(&columns));
+    let sparse = Inputs::Sparse(Csr { starts, columns, values: Numbers::F32(&values) });
+    let dense = Inputs::Dense(Dense::rows(&values, 99));
+    for (inputs, batch_size) in [(dense, 32), (sparse, 32), (dense, 800), (sparse, 800)] {
+        let layer = |shape, offset| Layer::new(shape, false, Place { array: 0, offset }, None);
+        let first = Layer { then: vec![Transform::Dropout(0.5)], ..layer([99, 300], 0) };
+        let layers = vec![first, layer([300, 3], 99 * 300)];
+        let network = Network { first: Vec::new(), layers, objective: Objective::Softmax };
+        let [mut values, mut first, mut second] =
+            [(); 3].map(|()| vec![0.01; network.array_len(0)]);
+        let is_sparse = matches!(inputs, Inputs::Sparse(_));
+        let mut work = Workspace::new(network, batch_size, is_sparse).unwrap();
+        let (all, settings) = (
+            Batch { seed: Some(0), ..Batch::new(&rows, inputs) },
+            (&TrainingConfig::default()).into(),
+        );
+        let epoch = Epoch { all, row_weights: None, batch_size, settings, penalty: 0.1 };
+        let mut arrays = [Trained { values: &mut values, moments: [&mut first, &mut second] }];
+        let [_, second_epoch] = [(); 2].map(|()| {
+            let before = ALLOCATIONS.load(Relaxed);
+            epoch.run(&mut work, &mut arrays, &mut 0, &|| Ok(())).unwrap();
+            ALLOCATIONS.load(Relaxed) - before
+        });
+        assert_eq!(second_epoch, 0);
     }
 }

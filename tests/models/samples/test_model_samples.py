@@ -61,6 +61,8 @@ def test_hidden_layers_go_on_and_resume(kind, tmp_path):
     losses = [model.update(made.DATA, made.PLAIN), model.update(made.DATA, made.PLAIN)]
     assert losses == pytest.approx(expected("v3")[name], rel=1e-4)
     run, seen = shutil.copytree(HERE / f"v3/{name}-run", tmp_path / "run"), []
-    resumed = kind(hidden=made.HIDDEN).train(made.DATA, made.PLAIN, checkpoint=run, callback=seen.append)
+    resumed = kind(hidden=made.HIDDEN).train(
+        made.DATA, made.PLAIN, checkpoint=run, callback=seen.append
+    )
     whole = kind(hidden=made.HIDDEN).train(made.DATA, made.PLAIN)
     assert resumed.loss == pytest.approx(whole.loss, rel=1e-3) and seen[0].epoch == 3

@@ -116,22 +116,30 @@ trait Number: Copy {
     unsafe fn load<V: Tiles>(from: *const Self, count: usize) -> V;
 }
 
-#[rustfmt::skip]
 impl Number for f32 {
     #[inline(always)]
-    fn rounded(self) -> f32 { self }
+    fn rounded(self) -> f32 {
+        self
+    }
+
     #[inline(always)]
-    // SAFETY: both ask the same of `from`.
-    unsafe fn load<V: Tiles>(from: *const f32, count: usize) -> V { unsafe { V::load_first(from, count) } }
+    unsafe fn load<V: Tiles>(from: *const f32, count: usize) -> V {
+        // SAFETY: `from` points to `count` values.
+        unsafe { V::load_first(from, count) }
+    }
 }
 
-#[rustfmt::skip]
 impl Number for f64 {
     #[inline(always)]
-    fn rounded(self) -> f32 { self as f32 }
+    fn rounded(self) -> f32 {
+        self as f32
+    }
+
     #[inline(always)]
-    // SAFETY: both ask the same of `from`.
-    unsafe fn load<V: Tiles>(from: *const f64, count: usize) -> V { unsafe { V::load_f64(from, count) } }
+    unsafe fn load<V: Tiles>(from: *const f64, count: usize) -> V {
+        // SAFETY: `from` points to `count` values.
+        unsafe { V::load_f64(from, count) }
+    }
 }
 
 impl<'a> Dense<'a> {

@@ -76,7 +76,8 @@ pub struct Layer {
 pub struct Network {
     /// What is first done to the inputs, which must then be dense.
     pub first: Vec<Transform>,
-    /// A pass needs at least one. Each takes as many inputs as the one before has outputs.
+    /// A pass needs at least one. Each takes as many inputs as the one before has outputs, and
+    /// no two share a weight.
     pub layers: Vec<Layer>,
     /// The loss of a row.
     pub objective: Objective,

@@ -162,6 +162,11 @@ impl<'a> Archive<'a> {
         format!("{:016x}", hasher.finish())
     }
 
+    /// The checksum in a file. From version 3 on it names the version, which damage could lower.
+    fn seal(&self, version: u64) -> String {
+        if version < 3 { self.checksum() } else { format!("{version}:{}", self.checksum()) }
+    }
+
     /// The file's header, and the tensors that follow it.
     fn lay_out(&self) -> (Vec<u8>, Vec<&[u8]>) {
         let mut tensors: Vec<_> = self.tensors.iter().collect();
@@ -176,7 +181,7 @@ impl<'a> Archive<'a> {
         let envelope = Envelope {
             format: self.format,
             version: self.format.version(),
-            checksum: self.checksum(),
+            checksum: self.seal(self.format.version()),
             content: RawValue::from_string(self.content.clone()).expect("content is JSON"),
         };
         let envelope = serde_json::to_string(&envelope).expect("plain data serializes");
@@ -239,7 +244,7 @@ impl<'a> Archive<'a> {
         });
         let archive =
             Self { format, content: envelope.content.get().into(), tensors: tensors.collect() };
-        let is_whole = cfg!(fuzzing) || archive.checksum() == envelope.checksum;
+        let is_whole = cfg!(fuzzing) || archive.seal(version) == envelope.checksum;
         ensure!(is_whole, "damaged: the checksum does not match");
         Ok(archive)
     }
