@@ -31,7 +31,7 @@ _ADDED = {
     "weight_decay": [Interval(Real, 0, None, closed="left")],
 }
 # The engine first rounds the weights to float32. That pays once each first weight is used so often.
-_DENSE_USES, _SPARSE_USES = 64, 2
+_DENSE_USES, _SPARSE_USES = 64, 1
 # Up to this many values, scikit-learn's check of an array takes longer than the prediction.
 _FEW_VALUES = 1 << 16
 
@@ -160,7 +160,8 @@ class _Network(BaseEstimator):
         if check_input and not self._is_valid(X):
             X = validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
         uses = _SPARSE_USES if issparse(X) else _DENSE_USES
-        if self.solver == "adam" and X.dtype in _FLOATS and X.size >= uses * X.shape[1]:
+        is_worth_it = len(self.coefs_) > 1 and X.size >= uses * X.shape[1]
+        if is_worth_it and self.solver == "adam" and X.dtype in _FLOATS:
             x, numbers = engine.readable(X), np.arange(X.shape[0], dtype=np.uintp)
             arrays = self.coefs_ + self.intercepts_
             orders = ["C"] * len(arrays)
@@ -230,6 +231,12 @@ class MLPClassifier(_Network, neural_network.MLPClassifier):
         class_weight: dict[Any, float] | Literal["balanced"] | None = None,
     ) -> None:
         self._take(locals())
+
+    def _predict(self, X: Any, check_input: bool = True) -> Any:
+        if self.out_activation_ != "softmax":
+            return super()._predict(X, check_input)
+        # The label binarizer's checks take longer than a small prediction.
+        return self.classes_[self._forward_pass_fast(X, check_input).argmax(axis=1)]
 
     def _encode(self, y: Array) -> Array:
         if len(unknown := np.setdiff1d(unique_labels(y), self.classes_)):
