@@ -199,12 +199,13 @@ def test_it_follows_what_is_done_to_the_model_and_the_loss():
         check(model, loss, *batch(), backprop)
 
 
-SQUASHES = True
+SQUASHES, settings = True, types.ModuleType("settings")
+settings.layers = {"squashes": True}
 
 
 class ReadsAGlobal(nn.Linear):
     def forward(self, x):
-        return super().forward(x.tanh() if SQUASHES else x)
+        return super().forward(x.tanh() if SQUASHES == settings.layers["squashes"] else x)
 
 
 def test_it_follows_a_global_that_the_forward_pass_reads(monkeypatch):
@@ -212,6 +213,8 @@ def test_it_follows_a_global_that_the_forward_pass_reads(monkeypatch):
     backprop = Backprop(model, CE())
     check(model, CE(), *batch(), backprop)
     monkeypatch.setitem(globals(), "SQUASHES", False)
+    check(model, CE(), *batch(), backprop)
+    monkeypatch.setitem(settings.layers, "squashes", False)
     check(model, CE(), *batch(), backprop)
 
 

@@ -24,7 +24,7 @@ class Watch:
         self._containers: list[Any] = []
         # What no container holds: each is a way to read a value, and that value.
         self._readings: list[tuple[Callable[[], Any], Any]] = []
-        self._seen: set[int] = set()
+        self._seen = set(map(id, modules))
         for module in modules:
             # No forward pass reads the hooks of `state_dict`, a third of the containers.
             self._seen.update(id(it) for name, it in vars(module).items() if "state_dict" in name)
@@ -59,9 +59,8 @@ class Watch:
 
     def _add_entries(self, container: Any, depth: int) -> None:
         self._containers.append(container)
-        for key, value in list(
-            enumerate(container) if isinstance(container, list) else container.items()
-        ):
+        entries = enumerate(container) if isinstance(container, list) else container.items()
+        for key, value in list(entries):
             self._add_link(container, key, value, depth - 1)
 
     def _add_link(self, container: Any, key: Any, value: Any, depth: int) -> None:
@@ -91,12 +90,15 @@ class Watch:
             step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"
         }
         for name in used & function.__globals__.keys():
-            self._add_link(function.__globals__, name, function.__globals__[name], 2)
+            self._add_link(function.__globals__, name, value := function.__globals__[name], _DEPTH)
+            if isinstance(value, types.ModuleType):
+                for attribute in vars(value).keys() & function.__code__.co_names:
+                    self._add_link(vars(value), attribute, getattr(value, attribute), _DEPTH - 1)
         for cell in function.__closure__ or ():
             if cell != types.CellType():
                 # The reading holds the content, so that no other object can take its id.
                 self._add_reading(partial(_content_id, cell, cell.cell_contents))
-                self._add(cell.cell_contents, 2)
+                self._add(cell.cell_contents, _DEPTH)
 
     def _add_reading(self, read: Callable[[], Any]) -> None:
         self._readings.append((read, read()))
