@@ -8,7 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 DOCS = Path(__file__).parents[1] / "docs"
-SECTIONS = ("Networks", "Iterations in torch", "The optimizer", "Sparse gradients", "Batching", "JSON Lines", "Training")
+SECTIONS = (
+    "Networks",
+    "Iterations in torch",
+    "The optimizer",
+    "Sparse gradients",
+    "Batching",
+    "JSON Lines",
+    "Training",
+)
 TICKS = [1, 2, 5, 10, 20, 50, 100]
 
 rows = []

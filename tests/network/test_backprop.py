@@ -205,7 +205,7 @@ settings.layers = {"squashes": True}
 
 class ReadsAGlobal(nn.Linear):
     def forward(self, x):
-        return super().forward(x.tanh() if SQUASHES == settings.layers["squashes"] else x)
+        return super().forward(x.tanh() if settings.layers["squashes"] == SQUASHES else x)
 
 
 def test_it_follows_a_global_that_the_forward_pass_reads(monkeypatch):
