@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 import threadpoolctl
 from sklearn import datasets, neural_network
 from sklearn.base import clone
@@ -110,6 +111,8 @@ def test_a_default_fit_on_the_digits_is_the_same_to_its_last_epoch():
 @pytest.mark.parametrize("early_stopping", [False, True])
 @pytest.mark.parametrize("weights", [None, WEIGHTS])
 def test_each_kind_of_target(target, early_stopping, weights):
+    if target == "names" and early_stopping and sklearn.__version__.startswith(("1.7.", "1.8.")):
+        pytest.skip("before 1.9, scikit-learn's own class cannot stop early on text labels")
     compare(lambda model, x, y: model.fit(x, y, weights), target, early_stopping=early_stopping)
 
 
